@@ -1,0 +1,1 @@
+"""Losses as pure functions, and what each algorithm learns from."""

@@ -1,0 +1,35 @@
+"""Errors that end a command with one message and no traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class RunError(RuntimeError):
+    """The run cannot go on. The message names the cause and the cure."""
+
+    exit_status = 1
+
+
+class UserError(RunError):
+    """The user's input is at fault: a setting, an address, a file."""
+
+    exit_status = 2
+
+
+def suggestion(name: str, valid: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest valid name; or nothing."""
+    nearest = difflib.get_close_matches(name, list(valid), n=1, cutoff=0.5)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"This needs the '{extra}' extra ({error}). "
+            f"Install it from the elasticrl checkout with: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,1 @@
+"""Where statistics go: files, the terminal and experiment trackers."""

@@ -1,0 +1,1 @@
+"""One peer: its loop, actor, replicated state and checkpoints."""

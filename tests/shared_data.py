@@ -1,0 +1,19 @@
+"""Reference values and recorded games, read in place from beside the checkout."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def shared_path(relative):
+    path = SHARED / relative
+    if not path.exists():
+        pytest.skip(f"needs the shared test data '{relative}' beside the checkout")
+    return path
+
+
+def reference(name):
+    return json.loads(shared_path(f"reference/{name}.json").read_text())
