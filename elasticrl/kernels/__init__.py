@@ -1,0 +1,1 @@
+"""The fused V-trace operation: its plain twin, its CPU and CUDA kernels, and the choice."""

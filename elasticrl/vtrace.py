@@ -1,0 +1,181 @@
+"""V-trace targets and advantages (Espeholt et al. 2018, "IMPALA"), by one fused operation.
+
+Tensors are time-major. Logits, `actions[t]` and `values[t]` belong to state x_t; `rewards[t]` and
+`discounts[t]` to the step from x_t to x_{t+1}; `bootstrap_value` is V(x_T). A discount is 0 where
+an episode ends, and at a time limit the reward already holds the discounted final value. With rho
+the target-to-behavior ratio of the action taken, and a threshold of None meaning no bound:
+
+    td_t        = r_t + d_t V_{t+1} - V_t
+    vs_t - V_t  = min(clip_rho, rho_t) td_t + d_t lambda min(clip_c, rho_t) (vs_{t+1} - V_{t+1})
+    advantage_t = min(clip_pg_rho, rho_t) (td_t + d_t lambda (vs_{t+1} - V_{t+1}))
+
+On-policy, both `vs - values` and the advantages are GAE(lambda). Results are float32, or float64
+if any input is. docs/kernel.md describes the kernels.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from elasticrl.kernels import checks, twin
+
+
+class VTraceReturns(NamedTuple):
+    """[T, B] each, without gradient."""
+
+    vs: Tensor
+    pg_advantages: Tensor
+
+
+class VTraceFromLogitsReturns(NamedTuple):
+    """[T, B] each. Only `target_action_log_probs` carries gradient."""
+
+    vs: Tensor
+    pg_advantages: Tensor
+    log_rhos: Tensor
+    behavior_action_log_probs: Tensor
+    target_action_log_probs: Tensor
+
+
+class FusedReturns(NamedTuple):
+    """[T, B] each. Only the last two carry gradient, and only to the target logits."""
+
+    vs: Tensor
+    pg_advantages: Tensor
+    log_rhos: Tensor
+    behavior_action_log_probs: Tensor
+    target_action_log_probs: Tensor
+    entropy: Tensor
+
+
+def fused(
+    behavior_logits: Tensor,
+    target_logits: Tensor,
+    actions: Tensor,
+    discounts: Tensor,
+    rewards: Tensor,
+    values: Tensor,
+    bootstrap_value: Tensor,
+    *,
+    clip_rho_threshold: float | None = 1.0,
+    clip_pg_rho_threshold: float | None = 1.0,
+    clip_c_threshold: float | None = 1.0,
+    lambda_: float = 1.0,
+    use_kernel: bool = True,
+) -> FusedReturns:
+    """All that an actor-critic loss needs from two categorical policies.
+
+    Logits are [T, B, A], with -inf for a masked action; `bootstrap_value` is [B]; the rest are
+    [T, B]. `use_kernel=False` forces the plain torch twin.
+    """
+    clipping = checks.clipping(clip_rho_threshold, clip_pg_rho_threshold, clip_c_threshold, lambda_)
+    checks.policies(behavior_logits, target_logits, actions)
+    steps = (discounts, rewards, values, bootstrap_value)
+    checks.steps(actions, *steps)
+    dtype = _result_dtype(behavior_logits, target_logits, *steps)
+    discounts, rewards, values, bootstrap_value = (x.to(dtype) for x in steps)
+    steps = (discounts, rewards, values, bootstrap_value)
+    return FusedReturns(
+        *twin.fused(behavior_logits, target_logits, actions.long(), *steps, clipping)
+    )
+
+
+def from_logits(
+    behavior_policy_logits: Tensor,
+    target_policy_logits: Tensor,
+    actions: Tensor,
+    discounts: Tensor,
+    rewards: Tensor,
+    values: Tensor,
+    bootstrap_value: Tensor,
+    clip_rho_threshold: float | None = 1.0,
+    clip_pg_rho_threshold: float | None = 1.0,
+    lambda_: float = 1.0,
+) -> VTraceFromLogitsReturns:
+    """`fused` with moolib's signature and results."""
+    returns = fused(
+        behavior_policy_logits,
+        target_policy_logits,
+        actions,
+        discounts,
+        rewards,
+        values,
+        bootstrap_value,
+        clip_rho_threshold=clip_rho_threshold,
+        clip_pg_rho_threshold=clip_pg_rho_threshold,
+        lambda_=lambda_,
+    )
+    return VTraceFromLogitsReturns(*returns[:5])
+
+
+def from_log_probs(
+    behavior_log_probs: Tensor,
+    target_log_probs: Tensor,
+    discounts: Tensor,
+    rewards: Tensor,
+    values: Tensor,
+    bootstrap_value: Tensor,
+    *,
+    clip_rho_threshold: float | None = 1.0,
+    clip_pg_rho_threshold: float | None = 1.0,
+    clip_c_threshold: float | None = 1.0,
+    lambda_: float = 1.0,
+    use_kernel: bool = True,
+) -> VTraceFromLogitsReturns:
+    """V-trace for any kind of action, from its [T, B] log-probabilities under both policies."""
+    shape, device = target_log_probs.shape, target_log_probs.device
+    checks.expect("target_log_probs", target_log_probs, shape, device)
+    checks.expect("behavior_log_probs", behavior_log_probs, shape, device)
+    dtype = _result_dtype(
+        behavior_log_probs, target_log_probs, discounts, rewards, values, bootstrap_value
+    )
+    behavior, target = behavior_log_probs.detach().to(dtype), target_log_probs.to(dtype)
+    log_rhos = target.detach() - behavior
+    vs, advantages = from_importance_weights(
+        log_rhos,
+        discounts,
+        rewards,
+        values,
+        bootstrap_value,
+        clip_rho_threshold,
+        clip_pg_rho_threshold,
+        lambda_,
+        clip_c_threshold=clip_c_threshold,
+        use_kernel=use_kernel,
+    )
+    return VTraceFromLogitsReturns(vs, advantages, log_rhos, behavior, target)
+
+
+def from_importance_weights(
+    log_rhos: Tensor,
+    discounts: Tensor,
+    rewards: Tensor,
+    values: Tensor,
+    bootstrap_value: Tensor,
+    clip_rho_threshold: float | None = 1.0,
+    clip_pg_rho_threshold: float | None = 1.0,
+    lambda_: float = 1.0,
+    *,
+    clip_c_threshold: float | None = 1.0,
+    use_kernel: bool = True,
+) -> VTraceReturns:
+    """V-trace from the [T, B] logarithms of the importance ratios."""
+    clipping = checks.clipping(clip_rho_threshold, clip_pg_rho_threshold, clip_c_threshold, lambda_)
+    checks.expect("log_rhos", log_rhos, log_rhos.shape, log_rhos.device)
+    checks.steps(log_rhos, discounts, rewards, values, bootstrap_value)
+    inputs = (log_rhos, discounts, rewards, values, bootstrap_value)
+    dtype = _result_dtype(*inputs)
+    log_rhos, discounts, rewards, values, bootstrap_value = (x.to(dtype) for x in inputs)
+    return VTraceReturns(
+        *twin.targets(log_rhos, discounts, rewards, values, bootstrap_value, clipping)
+    )
+
+
+def implementation(device: torch.device | str) -> str:
+    """What serves this device, in words for a log line."""
+    return "plain torch"
+
+
+def _result_dtype(*tensors: Tensor) -> torch.dtype:
+    return torch.float64 if torch.float64 in [x.dtype for x in tensors] else torch.float32
