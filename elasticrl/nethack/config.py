@@ -1,0 +1,137 @@
+"""Settings of NetHack's environments and models, under hihack's names."""
+
+import re
+from dataclasses import dataclass
+
+from elasticrl.errors import UserError, suggestion
+
+PENALTY_MODES = ("constant", "always", "linear", "square", "exp")
+HIERARCHIES = ("HierarchicalLSTM", "HierarchicalTransformerLSTM")
+#: The least side, in pixels, from which the screen encoder's convolutions leave anything.
+SMALLEST_IMAGE = 98
+#: The length of the transformers' table of position codes.
+MAX_POSITIONS = 5000
+
+_ROLES = "arc|bar|cav|hea|kni|mon|pri|ran|rog|sam|tou|val|wiz"
+_TRAITS = "hum|elf|dwa|gno|orc|law|neu|cha|mal|fem"
+_CHARACTER = re.compile(rf"@|({_ROLES})[a-z]*(-({_TRAITS})[a-z]*)*", re.IGNORECASE)
+
+
+@dataclass
+class NetHackConfig:
+    """NetHack's environments and models."""
+
+    #: Who plays: `@` for a random character, or role-race-alignment-gender, as `mon-hum-neu-mal`.
+    character: str = "@"
+    #: Added to the reward when a step takes no game time, so a penalty is negative.
+    penalty_step: float = 0.0
+    #: Added to the reward for each game turn that passes.
+    penalty_time: float = 0.0
+    #: How `penalty_step` grows over consecutive steps that take no game time: `constant`,
+    #: `linear`, `square` or `exp`; `always` adds it on every step.
+    fn_penalty_step: str = "constant"
+    #: Only `none` is valid, as in hihack.
+    state_counter: str = "none"
+
+    #: Whether models see the screen. All of them need it, so only true is valid.
+    add_image_observation: bool = True
+    #: Side, in cells, of the square around the cursor that models see; 0 for the whole terminal.
+    crop_dim: int = 18
+    #: Side of a cell, in pixels. The crop must come to at least 98 pixels.
+    pixel_size: int = 6
+    #: A `.npy` file of tiles, uint8 `[256, 16, 3, pixel_size, pixel_size]`, in place of the
+    #: built-in ones. An atlas stored with the weights takes precedence.
+    atlas_path: str | None = None
+    #: Draw a reverse-video cell as the next character, as hihack does and its weights expect.
+    legacy_reverse_video: bool = False
+
+    #: Give NetHack's models the previous action.
+    use_prev_action: bool = True
+    #: `orthogonal` or `xavier_uniform`; anything else leaves PyTorch's initial weights.
+    initialisation: str = "orthogonal"
+    #: Run NetHack's models layer by layer in ordinary torch: the same function, more slowly.
+    plain_model: bool = False
+    #: `CDGPT5`: a policy head with two hidden layers of 1,024, in place of a linear one.
+    cdgpt5_xxl_decoder: bool = True
+    #: `CDGPT5`: an LSTM of width 1,024, in place of 512.
+    cdgpt5_xxl_policy: bool = False
+    #: Layers in a transformer.
+    num_transformer_layers: int = 3
+    #: Attention heads in a transformer. It must divide the width: 1,408, or 896 without an LSTM.
+    num_attention_heads: int = 16
+    #: Frames in a transformer's attention window, in acting and learning alike; null for
+    #: `unroll_length`. At 1 a frame sees only itself.
+    inference_unroll_length: int | None = None
+    #: Has no effect, here or in hihack: a hard Gumbel-softmax draw is the same at any temperature.
+    gumbel_softmax_tau: float = 1.0
+
+    #: `CleavedHierarchicalPolicy`: the chance that the strategy is drawn, not the likeliest one.
+    eps_greedy: float = 1.0
+    #: `CleavedHierarchicalPolicy`: the class that picks strategies; only `HierarchicalLSTM` can.
+    high_level_model: str | None = None
+    #: `CleavedHierarchicalPolicy`: the class that picks actions, `HierarchicalLSTM` (if null) or
+    #: `HierarchicalTransformerLSTM`.
+    low_level_model: str | None = None
+    #: `CleavedHierarchicalPolicy`: a checkpoint from which the high level starts.
+    path_to_pt_high_level_model: str | None = None
+    #: `CleavedHierarchicalPolicy`: a checkpoint from which the low level starts.
+    path_to_pt_low_level_model: str | None = None
+    #: `CleavedHierarchicalPolicy`: freeze the high level.
+    disable_high_level_policy_gradients: bool = False
+    #: `CleavedHierarchicalPolicy`: freeze the low level.
+    disable_low_level_policy_gradients: bool = False
+
+    def check(self) -> None:
+        """Raise UserError for an impossible value."""
+        _check_game(self)
+        _check_screen(self)
+        _check_models(self)
+
+
+def _check_choice(key: str, value: str | None, valid: tuple[str, ...]) -> None:
+    if value is not None and value not in valid:
+        raise UserError(
+            f"{key} must be {' or '.join(valid)}, not '{value}'.{suggestion(value, valid)}"
+        )
+
+
+def _check_game(config: NetHackConfig) -> None:
+    _check_choice("fn_penalty_step", config.fn_penalty_step, PENALTY_MODES)
+    _check_choice("state_counter", config.state_counter, ("none",))
+    if not _CHARACTER.fullmatch(config.character):
+        raise UserError(
+            f"character '{config.character}' is unknown. Use @ for a random one, or "
+            f"role-race-alignment-gender as in mon-hum-neu-mal (roles: {_ROLES})."
+        )
+
+
+def _check_screen(config: NetHackConfig) -> None:
+    if not config.add_image_observation:
+        raise UserError("add_image_observation must be true: every NetHack model reads the screen.")
+    if config.crop_dim < 0 or config.pixel_size < 1:
+        raise UserError("crop_dim must be at least 0, and pixel_size at least 1.")
+    side = (config.crop_dim or 24) * config.pixel_size
+    if side < SMALLEST_IMAGE:
+        raise UserError(
+            f"crop_dim={config.crop_dim} and pixel_size={config.pixel_size} make an image {side} "
+            f"pixels high, but the screen encoder needs {SMALLEST_IMAGE}. Raise one of them."
+        )
+
+
+def _check_models(config: NetHackConfig) -> None:
+    if config.num_transformer_layers < 1 or config.num_attention_heads < 1:
+        raise UserError("num_transformer_layers and num_attention_heads must be at least 1.")
+    window = config.inference_unroll_length
+    if window is not None and not 1 <= window <= MAX_POSITIONS:
+        raise UserError(f"inference_unroll_length must be null or from 1 to {MAX_POSITIONS}.")
+    if not config.gumbel_softmax_tau > 0:
+        raise UserError("gumbel_softmax_tau must be above 0.")
+    if not 0 <= config.eps_greedy <= 1:
+        raise UserError("eps_greedy is a probability: it must be from 0 to 1.")
+    _check_choice("high_level_model", config.high_level_model, HIERARCHIES[:1])
+    _check_choice("low_level_model", config.low_level_model, HIERARCHIES)
+    if config.disable_high_level_policy_gradients and config.disable_low_level_policy_gradients:
+        raise UserError(
+            "disable_high_level_policy_gradients and disable_low_level_policy_gradients together "
+            "leave nothing to train. Set at most one."
+        )
