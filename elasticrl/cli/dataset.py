@@ -1,0 +1,169 @@
+"""`elasticrl dataset`: inspect a folder of recorded games, or record more."""
+
+import argparse
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from elasticrl.errors import UserError
+
+INFO_EXAMPLES = """\
+  elasticrl dataset info data/hihack
+  elasticrl dataset info data/hihack --json --db-filename hihack.db
+"""
+RECORD_EXAMPLES = """\
+  elasticrl dataset record data/random --episodes 10 --seed 1
+  elasticrl dataset record data/agent --checkpoint runs/demo/checkpoint.tar
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = f"examples:\n{INFO_EXAMPLES}{RECORD_EXAMPLES}"
+    commands = parser.add_subparsers(dest="dataset_command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, examples: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=text,
+            description=text,
+            epilog=f"examples:\n{examples}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    info = command("info", "show games, frames, scores, labels and problems", INFO_EXAMPLES)
+    info.add_argument("path", metavar="PATH", help="a folder of ttyrec files, or one file")
+    info.add_argument("--json", action="store_true", help="print one JSON object")
+    info.add_argument(
+        "--db-filename",
+        metavar="FILE",
+        help="use and extend the index that training with db_filename=FILE uses (default: none)",
+    )
+
+    record = command("record", "record games of an agent or a random policy", RECORD_EXAMPLES)
+    record.add_argument("out", metavar="OUT", help="a folder, to which the games are added")
+    record.add_argument("--checkpoint", metavar="FILE", help="who plays (default: random actions)")
+    record.add_argument(
+        "--episodes", type=_at_least(1), default=1, metavar="N", help="games to play (default: 1)"
+    )
+    record.add_argument("--task", help="a NetHack task (default: the checkpoint's, or challenge)")
+    record.add_argument(
+        "--character", help="as in mon-hum-neu-mal (default: the checkpoint's, or @)"
+    )
+    record.add_argument(
+        "--max-steps",
+        type=_at_least(1),
+        metavar="N",
+        help="quit a game after N steps (default: the checkpoint's limit, or 100000)",
+    )
+    record.add_argument(
+        "--seed", type=_at_least(0), metavar="S", help="makes the games and actions repeatable"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.dataset_command == "info":
+        _info(args)
+    else:
+        _record(args)
+    return 0
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
+        return int(text)
+
+    return integer
+
+
+def _info(args: argparse.Namespace) -> None:
+    from elasticrl.nethack.dataset.selection import index_location, resolved
+    from elasticrl.nethack.dataset.summary import summarize
+
+    index = index_location(args.db_filename) if args.db_filename else None
+    summary = summarize(resolved(args.path), index, threads=len(os.sched_getaffinity(0)))
+    if args.json:
+        print(json.dumps(summary, indent=2))
+    else:
+        _print_summary(summary)
+    if not summary["games"]:
+        raise UserError(
+            f"No usable game in {args.path}. "
+            "Name a folder that holds *.ttyrec3.bz2 or *.ttyrec4.bz2 files."
+        )
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    from elasticrl.nethack.dataset.folder import printable
+    from elasticrl.nethack.dataset.ttyrec import STRATEGIES
+
+    def name(entry: dict[str, Any]) -> str:
+        return os.path.relpath(entry["path"], summary["root"])
+
+    lines = []
+    if games := summary["games"]:
+        lines.append(f"{'frames':>9} {'score':>9}  {'character':<15}  labels  game")
+        for game in games:
+            lines.append(
+                f"{game['frames']:>9,} {game['score']:>9,}  {game['character'] or 'unknown':<15}  "
+                f"{'yes' if 'strategies' in game else 'no':<6}  {name(game)}"
+            )
+        scores = ", ".join(f"{key} {value:,.0f}" for key, value in summary["scores"].items())
+        lines += ["", f"Games: {len(games):,}", f"Frames: {summary['frames']:,}"]
+        lines.append(f"Scores: {scores}")
+    if strategies := summary["strategies"]:
+        names = {str(index - 1): text for index, text in enumerate(STRATEGIES)}
+        total = sum(strategies.values())
+        lines += ["", "Strategy labels:"]
+        for label, count in strategies.items():
+            text = names.get(label, "unknown")
+            lines.append(f"{label:>4} {text:<15} {count:>13,} {count / total:>7.2%}")
+    lines += ["", f"Problems: {len(summary['problems']) or 'none'}"]
+    lines += [f"  {name(problem)}: {problem['message']}" for problem in summary["problems"]]
+    for line in lines:
+        print(printable(line))
+
+
+def _record(args: argparse.Namespace) -> None:
+    from elasticrl.nethack.config import NetHackConfig
+    from elasticrl.nethack.dataset.recording import record_games
+
+    settings = _agent_settings(args) if args.checkpoint else {"config": NetHackConfig()}
+    if args.task is not None:
+        settings["task"] = args.task
+    if args.max_steps is not None:
+        settings["max_episode_steps"] = args.max_steps
+    if args.character is not None:
+        NetHackConfig(character=args.character).check()
+        settings["config"].character = args.character
+    out = Path(os.path.expanduser(args.out))
+    for game in record_games(out, episodes=args.episodes, seed=args.seed, **settings):
+        print(f"{game.path}: {game.frames:,} frames, score {game.score:,}", flush=True)
+
+
+def _agent_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The agent, and the environment as it was in training."""
+    from elasticrl.nethack.environment import TASKS, nethack_factory
+    from elasticrl.saved import load_agent
+
+    agent = load_agent(args.checkpoint)
+    config, env = agent.config, agent.config.env
+    if env.name not in TASKS:
+        raise UserError(
+            f"{args.checkpoint} was trained on '{env.name}'. Only a NetHack agent can record games."
+        )
+    with nethack_factory(env.name, config, None, dict(env.kwargs))() as trained_on:
+        num_actions = len(trained_on.actions)
+    return {
+        "player": agent.player(seed=args.seed),
+        "num_actions": num_actions,
+        "task": env.name,
+        "config": config,
+        "max_episode_steps": env.max_episode_steps,
+        # Another task may not take the options of the one trained on.
+        "kwargs": dict(env.kwargs) if args.task in (None, env.name) else {},
+    }
