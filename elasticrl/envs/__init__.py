@@ -1,1 +1,15 @@
-"""The environment pool."""
+"""The environment pool. Names are imported on first use, so `envs.config` stays light."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from elasticrl.envs.pool import EnvPool, StepFuture, StepResult
+
+__all__ = ["EnvPool", "StepFuture", "StepResult"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(import_module("elasticrl.envs.pool"), name)
+    raise AttributeError(f"module 'elasticrl.envs' has no attribute {name!r}")

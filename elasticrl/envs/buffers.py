@@ -1,0 +1,112 @@
+"""The arrays through which a pool and its environments talk: one row for each environment."""
+
+import math
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from elasticrl.envs.memory import gibibytes, require_memory
+from elasticrl.envs.spaces import Spaces
+from elasticrl.errors import UserError
+
+_CACHE_LINE = 64
+
+
+@dataclass(slots=True, eq=False)
+class StepResult:
+    """One step of B environments. The arrays are overwritten after the batch's next `step`."""
+
+    #: `[B, ...]` for each key. Where `done`, it is the first observation of the next episode.
+    observation: dict[str, np.ndarray]
+    #: The last observation of the episode that ended; valid in the rows where `truncated`.
+    final_observation: dict[str, np.ndarray]
+    #: float32.
+    reward: np.ndarray
+    done: np.ndarray
+    #: Done, but not terminated: the episode's value goes on from `final_observation`.
+    truncated: np.ndarray
+    #: Truncated by a failure, with reward 0. Such an episode belongs in no statistic.
+    interrupted: np.ndarray
+    #: float64. Of the episode that just ended where `done`, else of the one in progress.
+    episode_return: np.ndarray
+    #: int64, likewise.
+    episode_length: np.ndarray
+    #: int64: which environment each row is from.
+    env_ids: np.ndarray
+    #: The numeric `info` values of the episodes that ended in this step.
+    info: dict[str, list[float]] = field(default_factory=dict)
+
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "StepResult":
+        """A result that holds `function` of each array, and no `info`."""
+        return StepResult(
+            {key: function(array) for key, array in self.observation.items()},
+            {key: function(array) for key, array in self.final_observation.items()},
+            *map(function, self._columns()),
+        )
+
+    def leaves(self) -> Iterator[np.ndarray]:
+        yield from self.observation.values()
+        yield from self.final_observation.values()
+        yield from self._columns()
+
+    def _columns(self) -> tuple[np.ndarray, ...]:
+        flags = (self.done, self.truncated, self.interrupted)
+        return (self.reward, *flags, self.episode_return, self.episode_length, self.env_ids)
+
+
+class Buffers:
+    """Laid out from the spaces alone, so that every process finds the same arrays in `file`."""
+
+    def __init__(self, spaces: Spaces, num_envs: int, file: int | None = None) -> None:
+        observed = spaces.observation_formats()
+        columns = [np.float32, np.bool_, np.bool_, np.bool_, np.float64, np.int64, np.int64]
+        formats = [
+            *observed.values(),
+            *observed.values(),
+            *(((), np.dtype(dtype)) for dtype in (*columns, np.uint8, np.uint8)),
+            spaces.action_format(),
+        ]
+        arrays = _allocate(formats, num_envs, file)
+        self.spaces = spaces
+        self.results = StepResult(
+            {key: next(arrays) for key in observed},
+            {key: next(arrays) for key in observed},
+            *(next(arrays) for _ in columns),
+        )
+        self.results.env_ids[:] = np.arange(num_envs)
+        #: Failures of each environment since it last finished an episode.
+        self.strikes = next(arrays)
+        #: At a unit's first row: its step has begun, and its old observations are set aside.
+        self.begun = next(arrays).data
+        self.actions = next(arrays)
+
+    def rows(self, env_ids: range) -> StepResult:
+        return self.results.map(lambda array: array[env_ids.start : env_ids.stop])
+
+
+def _allocate(
+    formats: list[tuple[tuple[int, ...], np.dtype]], rows: int, file: int | None
+) -> Iterator[np.ndarray]:
+    offsets = [0]
+    for shape, dtype in formats:
+        size = rows * math.prod(shape) * dtype.itemsize
+        offsets.append(offsets[-1] + math.ceil(size / _CACHE_LINE) * _CACHE_LINE)
+    total = offsets.pop()
+    require_memory(total, f"The buffers of {rows:,} environments")
+    try:
+        if file is None:
+            memory = mmap.mmap(-1, total, flags=mmap.MAP_PRIVATE)
+        else:
+            # Claiming the pages now turns a later SIGBUS into an error here.
+            os.posix_fallocate(file, 0, total)
+            memory = mmap.mmap(file, total)
+    except OSError as error:
+        raise UserError(
+            f"The buffers of {rows:,} environments need {gibibytes(total)} of shared memory, which "
+            f"the system refuses ({error.strerror}). Use fewer environments, or raise the limit."
+        ) from error
+    for (shape, dtype), offset in zip(formats, offsets, strict=True):
+        yield np.ndarray((rows, *shape), dtype, memory, offset)

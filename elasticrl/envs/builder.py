@@ -1,0 +1,98 @@
+"""Builds and seeds environments."""
+
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from elasticrl.envs import protocols
+from elasticrl.envs.protocols import OneSlot, Single, Vector
+from elasticrl.errors import RunError, UserError
+
+Started = TypeVar("Started")
+
+MAX_BUILD_ATTEMPTS = 3
+#: Bytes in `Builder.cursor`: two int64.
+CURSOR_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a process needs to build its share of a pool's environments."""
+
+    create_env: Callable[..., Any]
+    num_envs: int
+    seed: tuple[int, ...] | None = None
+    observation_keys: tuple[str, ...] | None = None
+    vectorized: bool = False
+
+    def derive_seed(self, *stream: int) -> int | None:
+        if self.seed is None:
+            return None
+        # Without the length, (1,) and (1, 0) would be the same seed.
+        sequence = np.random.SeedSequence((len(self.seed), *self.seed), spawn_key=stream)
+        # Adding an environment's id must leave a signed 32-bit number.
+        return int(sequence.generate_state(1)[0]) >> 2
+
+
+class Builder:
+    def __init__(self, recipe: Recipe, generation: int, cursor: memoryview) -> None:
+        """`generation` counts this worker's restarts."""
+        #: Shows the pool the id of the busy environment, and whether this is its first reset.
+        self.cursor = cursor
+        self._recipe = recipe
+        self._generation = generation
+        self._builds: Counter[int] = Counter()
+
+    def single(self, env_id: int) -> Single:
+        create_env = self._recipe.create_env
+        create = (lambda: OneSlot(create_env(1))) if self._recipe.vectorized else create_env
+        return self._start(env_id, create, Single)
+
+    def vector(self, env_ids: range) -> Vector:
+        size = len(env_ids)
+        return self._start(
+            env_ids.start,
+            lambda: self._recipe.create_env(size),
+            lambda env, seed: Vector(env, size, seed),
+        )
+
+    def discard(self, vector: Vector, env_ids: range) -> None:
+        """Close an environment that never ran, and let its successor have its seed."""
+        protocols.close(vector.env)
+        self._builds[env_ids.start] -= 1
+
+    def _start(
+        self, env_id: int, create: Callable[[], Any], start: Callable[[Any, int | None], Started]
+    ) -> Started:
+        self.cursor[0] = env_id
+        # Consecutive seeds, as a vector environment gives its slots, so both kinds of pool agree.
+        base = self._recipe.derive_seed(0, self._generation, self._builds[env_id])
+        self._builds[env_id] += 1
+        env = create()
+        self.cursor[1] = True
+        try:
+            return start(env, None if base is None else base + env_id)
+        except BaseException:
+            protocols.close(env)
+            raise
+        finally:
+            self.cursor[1] = False
+
+
+def summary(error: BaseException) -> str:
+    """An exception's type and message, on one line."""
+    return " ".join("".join(traceback.format_exception_only(error)).split())
+
+
+def cannot_build(error: Exception) -> RunError:
+    """The error to end with when building or first resetting an environment raised `error`."""
+    if isinstance(error, RunError):
+        return (UserError if isinstance(error, UserError) else RunError)(str(error))
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return RunError(
+        f"The environment cannot be built: {summary(error)} (at {frame.filename}:{frame.lineno})."
+    )

@@ -1,0 +1,119 @@
+"""Turns the `env.*` settings into a `create_env` for any Gymnasium environment."""
+
+import dataclasses
+import importlib
+import inspect
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import (
+    EnvSpec,
+    find_highest_version,
+    get_env_id,
+    load_env_creator,
+    parse_env_id,
+)
+from gymnasium.spaces import Dict, Space
+
+from elasticrl.envs.builder import Recipe, summary
+from elasticrl.envs.config import EnvConfig
+from elasticrl.envs.host import Host
+from elasticrl.errors import RunError, UserError, suggestion
+
+
+def gymnasium_factory(config: EnvConfig) -> Callable[..., Any]:
+    """A picklable `create_env()`, or `create_env(n)` if `config.vectorized`."""
+    module, _, name = config.name.rpartition(":")
+    # The spec itself goes to the workers, so an id that only this process registered works too.
+    spec = dataclasses.replace(
+        find_spec(name, module), order_enforce=False, disable_env_checker=True
+    )
+    if config.max_episode_steps is not None:
+        spec.max_episode_steps = config.max_episode_steps
+    make = _make_vector if config.vectorized else _make_plain
+    return partial(make, module, spec, dict(config.kwargs))
+
+
+def describe(create_env: Callable[..., Any], vectorized: bool = False) -> tuple[Dict, Space]:
+    """The observation and action spaces that a pool would have, from one environment built here."""
+    host = Host(Recipe(create_env, num_envs=1, vectorized=vectorized), {0: range(1)})
+    host.close()
+    spaces = host.buffers.spaces
+    if spaces.action is None:
+        raise UserError("The environment has no action_space. Declare one, so a model can fit it.")
+    return spaces.observation, spaces.action
+
+
+def find_spec(name: str, module: str = "") -> EnvSpec:
+    """The registered environment `name`, or its latest version, once `module` is imported."""
+    if module:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise UserError(
+                f"env.name needs the module '{module}', which cannot be imported "
+                f"({summary(error)}). Install it, or put its folder on PYTHONPATH."
+            ) from error
+    latest = name
+    try:
+        namespace, base, version = parse_env_id(name)
+        if version is None and name not in gymnasium.registry:
+            latest = get_env_id(namespace, base, find_highest_version(namespace, base))
+        return gymnasium.registry[latest]
+    except (gymnasium.error.Error, KeyError):
+        hint = suggestion(name, gymnasium.registry)
+        raise UserError(
+            f"There is no environment '{name}'.{hint} "
+            "For one that a package registers, write env.name=module:Id."
+        ) from None
+
+
+def build_with_kwargs(name: str, build: Callable[[], Any], creator: Any, kwargs: dict) -> Any:
+    """`build()`, with a UserError for what the user's settings or installation made it raise."""
+    try:
+        return build()
+    except RunError:
+        raise
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        raise UserError(f"{name} needs a package that is missing: {summary(error)}") from error
+    except Exception as error:
+        if not kwargs:
+            raise
+        unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if unknown and unknown[1] in kwargs:
+            valid = _parameters(creator)
+            raise UserError(
+                f"{name} has no setting env.kwargs.{unknown[1]}.{suggestion(unknown[1], valid)} "
+                f"It takes: {', '.join(valid) or 'none'}."
+            ) from error
+        raise UserError(
+            f"{name} cannot be built with env.kwargs {kwargs}: {summary(error)}"
+        ) from error
+
+
+def _parameters(creator: Any) -> list[str]:
+    creator = load_env_creator(creator) if isinstance(creator, str) else creator
+    return [
+        name
+        for name, parameter in inspect.signature(creator).parameters.items()
+        if parameter.default is not parameter.empty and name != "num_envs"
+    ]
+
+
+def _make_plain(module: str, spec: EnvSpec, kwargs: dict[str, Any]) -> gymnasium.Env:
+    if module:
+        importlib.import_module(module)
+    build = partial(gymnasium.make, spec, **kwargs)
+    return build_with_kwargs(spec.id, build, spec.entry_point, kwargs)
+
+
+def _make_vector(
+    module: str, spec: EnvSpec, kwargs: dict[str, Any], num_envs: int
+) -> gymnasium.vector.VectorEnv:
+    if module:
+        importlib.import_module(module)
+    build = partial(gymnasium.make_vec, spec, num_envs, **kwargs)
+    return build_with_kwargs(spec.id, build, spec.vector_entry_point or spec.entry_point, kwargs)

@@ -1,0 +1,97 @@
+"""The environments of one process: a worker's share, or the whole of an in-process pool."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from elasticrl.envs import protocols
+from elasticrl.envs.buffers import Buffers
+from elasticrl.envs.builder import CURSOR_SIZE, Builder, Recipe, cannot_build, summary
+from elasticrl.envs.memory import MemoryForecast
+from elasticrl.envs.protocols import Single, Vector
+from elasticrl.envs.runners import PlainRunner, Runner, VectorRunner
+from elasticrl.envs.spaces import find_spaces
+from elasticrl.errors import RunError
+
+_SLOW_VECTOR = (
+    "This vector environment cannot reset one slot alone, so each slot is built and stepped "
+    "separately, which is slow. Give it same-step autoreset, or support for reset_mask."
+)
+
+
+class Host:
+    buffers: Buffers
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        units: Mapping[int, range],
+        *,
+        generation: int = 0,
+        cursor: memoryview | None = None,
+        shared_file: int | None = None,
+    ) -> None:
+        """Build and reset the environments of `units`. Raises RunError if that fails."""
+        self.runners: dict[int, Runner] = {}
+        self._recipe = recipe
+        self._shared_file = shared_file
+        cursor = cursor or memoryview(bytearray(CURSOR_SIZE)).cast("q")
+        self._builder = Builder(recipe, generation, cursor)
+        self._forecast: MemoryForecast | None = None
+        try:
+            for unit, env_ids in units.items():
+                if not (recipe.vectorized and self._build_vector(unit, env_ids)):
+                    self._build_plain(unit, env_ids)
+        except Exception as error:
+            self.close()
+            raise cannot_build(error) from error
+
+    def call(self, method: str, args: tuple, env_ids: Sequence[int]) -> dict[int, Any]:
+        """The answers of those of `env_ids` that live here."""
+        answers: dict[int, Any] = {}
+        for runner in self.runners.values():
+            if here := [env_id for env_id in env_ids if env_id in runner.env_ids]:
+                try:
+                    answers.update(zip(here, runner.call(method, args, here), strict=True))
+                except Exception as error:
+                    env_id = self._builder.cursor[0]
+                    raise RunError(
+                        f"Calling '{method}' on environment {env_id} raised {summary(error)}"
+                    ) from error
+        return answers
+
+    def close(self) -> None:
+        while self.runners:
+            self.runners.popitem()[1].close()
+
+    def _build_vector(self, unit: int, env_ids: range) -> bool:
+        env = self._builder.vector(env_ids)
+        if not (env.resets_itself or env.reset_rows):
+            self._builder.discard(env, env_ids)
+            return False
+        self._admit(env, len(env_ids))
+        self.runners[unit] = VectorRunner(env_ids, self.buffers, self._builder, env)
+        return True
+
+    def _build_plain(self, unit: int, env_ids: range) -> None:
+        for env_id in env_ids:
+            env = self._builder.single(env_id)
+            self._admit(env, 1)
+            if env_id == env_ids.start:
+                self.runners[unit] = runner = PlainRunner(env_ids, self.buffers, self._builder)
+            runner.add(env)
+        if self._recipe.vectorized:
+            runner.report.warnings.append(_SLOW_VECTOR)
+
+    def _admit(self, env: Single | Vector, slots: int) -> None:
+        """Lay out the buffers from the first environment, and watch the memory of the rest."""
+        recipe = self._recipe
+        try:
+            if self._forecast is None:
+                spaces = find_spaces(*env.declared, env.first_observation, recipe.observation_keys)
+                self.buffers = Buffers(spaces, recipe.num_envs, self._shared_file)
+                self._forecast = MemoryForecast(recipe.num_envs)
+            else:
+                self._forecast.add(slots)
+        except Exception:
+            protocols.close(env.env)
+            raise

@@ -1,0 +1,277 @@
+"""EnvPool: batches of environments, stepped in the background."""
+
+import math
+import operator
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from gymnasium.spaces import Dict, Space
+
+from elasticrl.envs.backends import InProcess, Workers
+from elasticrl.envs.buffers import Buffers, StepResult
+from elasticrl.envs.builder import Recipe
+from elasticrl.envs.config import DEFAULT_STEP_TIMEOUT
+from elasticrl.envs.memory import require_memory
+from elasticrl.envs.report import Ledger, Report
+from elasticrl.envs.schedules import FirstReady, FixedBatches
+from elasticrl.errors import RunError, UserError
+
+__all__ = ["EnvPool", "StepFuture", "StepResult"]
+
+#: No environment's rows in the buffers are smaller.
+_MIN_BYTES_PER_ENV = 40
+
+
+class EnvPool:
+    """`num_batches` batches of `batch_size` environments, in `num_processes` workers (0: in here).
+
+    `create_env()` returns a Gymnasium or an old Gym environment; with `vectorized`,
+    `create_env(n)` returns a Gymnasium vector environment of n slots. With `first_ready`, a batch
+    holds whichever environments finished their step first, and its next actions go to those.
+
+    Workers build their environments in the background, so their errors surface on first use.
+    Any thread may use the pool; calls take turns, and `close` ends another thread's wait.
+    """
+
+    def __init__(
+        self,
+        create_env: Callable[..., Any],
+        num_processes: int,
+        batch_size: int,
+        num_batches: int,
+        *,
+        seed: int | Sequence[int] | None = None,
+        step_timeout: float | None = DEFAULT_STEP_TIMEOUT,
+        observation_keys: Iterable[str] | None = None,
+        vectorized: bool = False,
+        first_ready: bool = False,
+    ) -> None:
+        num_processes = _whole_number("num_processes", num_processes, 0)
+        self.batch_size = _whole_number("batch_size", batch_size, 1)
+        self.num_batches = _whole_number("num_batches", num_batches, 1)
+        self.num_envs = self.batch_size * self.num_batches
+        step_timeout = math.inf if step_timeout is None else step_timeout
+        if not step_timeout > 0:
+            raise UserError(f"step_timeout is {step_timeout}. Give seconds above 0, or None.")
+        require_memory(_MIN_BYTES_PER_ENV * self.num_envs, f"{self.num_envs:,} environments")
+        keys = None if observation_keys is None else tuple(observation_keys)
+        recipe = Recipe(create_env, self.num_envs, _seed_words(seed), keys, vectorized)
+
+        kind = FirstReady if first_ready else FixedBatches
+        self._schedule = schedule = kind(self.batch_size, self.num_batches, num_processes)
+        self._ledger = ledger = Ledger()
+
+        # Does not refer to the pool, so dropping the last reference to that closes it at once.
+        def on_stepped(unit: int, report: Report | None) -> None:
+            buffers = backend.buffers
+            schedule.stepped(unit, ledger.read(report, buffers) if report and buffers else {})
+
+        backend: InProcess | Workers
+        if num_processes == 0:
+            backend = InProcess(recipe, schedule.units, on_stepped)
+        else:
+            count = min(num_processes, len(schedule.units))
+            backend = Workers(recipe, schedule.units, on_stepped, ledger, count, step_timeout)
+        self._backend = backend
+        self._release = weakref.finalize(self, _close_backend, backend, os.getpid())
+        self._lock = threading.RLock()
+        #: Why the pool cannot be used, once it cannot.
+        self._ended: RuntimeError | None = None
+        self._batches: list[_Batch | None] = [None] * self.num_batches
+
+    @property
+    def observation_space(self) -> Dict:
+        """Of one environment. A lone array has the key "state"."""
+        return self._buffers().spaces.observation
+
+    @property
+    def action_space(self) -> Space | None:
+        """Of one environment; None if it declares none."""
+        return self._buffers().spaces.action
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return list(self._backend.pids)
+
+    @property
+    def num_failures(self) -> int:
+        """How often an environment or a worker has been replaced."""
+        return self._ledger.num_failures
+
+    def step(self, batch_index: int, action: Any = None) -> "StepFuture":
+        """Start a step of one batch. Its first step ignores `action`, and resets.
+
+        `action` is a tensor or an array `[B, ...]`: int64 indices counted from 0 for Discrete and
+        MultiDiscrete, and floats, which are clipped to the bounds, for Box.
+        """
+        if not 0 <= batch_index < self.num_batches:
+            raise RuntimeError(f"There is no batch {batch_index}; the pool has {self.num_batches}.")
+        with self._lock:
+            buffers, schedule = self._buffers(), self._schedule
+            batch = self._batches[batch_index]
+            if batch is not None and not batch.read:
+                raise RuntimeError(f"Batch {batch_index} was stepped again before its result().")
+            first = batch is None
+            if action is not None or not first:
+                schedule.place_actions(batch_index, self._checked(action, buffers), buffers)
+            if batch is None:
+                batch = _Batch(batch_index, schedule.new_result(batch_index, buffers))
+                self._batches[batch_index] = batch
+            batch.complete = batch.read = False
+            try:
+                for unit in schedule.members[batch_index]:
+                    buffers.begun[schedule.units[unit].start] = 0
+                    self._backend.submit(unit, first)
+            except RunError as error:
+                self._end(error)
+                raise
+            return StepFuture(self, batch)
+
+    def call(self, method: str, *args: Any, env_ids: Iterable[int] | None = None) -> list[Any]:
+        """Call a method of each environment, after any step under way, and return the answers.
+
+        If one raises, so does this, with RunError; the pool goes on.
+        """
+        chosen = list(range(self.num_envs) if env_ids is None else map(operator.index, env_ids))
+        if not all(0 <= env_id < self.num_envs for env_id in chosen):
+            raise RuntimeError(f"env_ids must be from 0 to {self.num_envs - 1}, not {chosen}.")
+        with self._lock:
+            self._buffers()
+            expected = self._backend.ask(method, args, sorted(set(chosen)))
+            while len(self._backend.answers) < expected:
+                self._poll(math.inf)
+            answers: dict[int, Any] = {}
+            for part in self._backend.answers:
+                if isinstance(part, RunError):
+                    raise part
+                answers |= part
+        return [answers[env_id] for env_id in chosen]
+
+    def close(self) -> None:
+        """Close the environments and end the workers. Results already returned stay readable."""
+        self._end(RuntimeError("The environment pool is closed."))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _end(self, reason: RuntimeError) -> None:
+        self._ended = self._ended or reason  # before the lock, so that a waiting thread lets go
+        with self._lock:
+            self._release()
+
+    def _poll(self, timeout: float) -> None:
+        if self._ended:
+            raise self._ended
+        try:
+            self._backend.poll(timeout)
+        except RunError as error:
+            self._end(error)
+            raise
+
+    def _buffers(self) -> Buffers:
+        if self._ended:
+            raise self._ended
+        while self._backend.buffers is None:
+            with self._lock:
+                self._poll(math.inf)
+        return self._backend.buffers
+
+    def _wait(self, batch: "_Batch", timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        with self._lock:
+            buffers = self._buffers()
+            while not (
+                batch.complete or self._schedule.collect(batch.index, batch.result, buffers)
+            ):
+                if timeout < 0:
+                    return False
+                self._poll(timeout)
+                timeout = deadline - time.monotonic()
+            batch.complete = True
+        return True
+
+    def _checked(self, action: Any, buffers: Buffers) -> np.ndarray:
+        if not isinstance(action, np.ndarray):
+            action = action.numpy(force=True) if hasattr(action, "numpy") else np.asarray(action)
+        wanted = buffers.actions
+        shape = (self.batch_size, *wanted.shape[1:])
+        fits = action.dtype == wanted.dtype or action.dtype.kind == wanted.dtype.kind == "f"
+        if action.shape != shape or not fits:
+            raise RuntimeError(
+                f"Actions must be {wanted.dtype} of shape {list(shape)}, "
+                f"not {action.dtype} of shape {list(action.shape)}."
+            )
+        return action
+
+
+class _Batch:
+    """The state of one batch's latest step."""
+
+    def __init__(self, index: int, result: StepResult) -> None:
+        self.index = index
+        self.result = result
+        self.tensors: dict[str, Any] = {}
+        self.complete = False
+        self.read = False
+
+
+class StepFuture:
+    """A step under way. Its results are views, valid until the batch's next `step`."""
+
+    __slots__ = ("_batch", "_pool")
+
+    def __init__(self, pool: EnvPool, batch: _Batch) -> None:
+        self._pool = pool
+        self._batch = batch
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether the result is there, after waiting up to `timeout` seconds for it."""
+        limit = math.inf if timeout is None else max(timeout, 0.0)
+        return self._batch.complete or self._pool._wait(self._batch, limit)
+
+    def done(self) -> bool:
+        return self.wait(0.0)
+
+    def arrays(self) -> StepResult:
+        """Everything about the step, in NumPy arrays that are the same objects every time."""
+        self.wait()
+        self._batch.read = True
+        return self._batch.result
+
+    def result(self) -> dict[str, Any]:
+        """moolib's result: a tensor for each observation key, "reward" and "done"."""
+        step, batch = self.arrays(), self._batch
+        if not batch.tensors:
+            import torch
+
+            arrays = {**step.observation, "reward": step.reward, "done": step.done}
+            if isinstance(self._pool._schedule, FirstReady):
+                arrays["env_ids"] = step.env_ids
+            batch.tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return dict(batch.tensors)
+
+
+def _close_backend(backend: InProcess | Workers, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child's exit must leave its parent's workers alone
+        backend.close()
+
+
+def _whole_number(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise UserError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+    return int(value)
+
+
+def _seed_words(seed: int | Sequence[int] | None) -> tuple[int, ...] | None:
+    if seed is None:
+        return None
+    words = seed if isinstance(seed, Iterable) else [seed]
+    return tuple(_whole_number("seed", word, 0) for word in words)
