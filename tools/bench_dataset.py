@@ -32,20 +32,31 @@ def converter_alone(games: list[Game], args: argparse.Namespace) -> int:
     return sum(game.frames - game.frames % args.unroll_length for game in games)
 
 
-def stream(games: list[Game], args: argparse.Namespace) -> int:
-    frames = 0
-    with GameStream(
+def _open(games: list[Game], args: argparse.Namespace, lanes: int, loop: bool) -> GameStream:
+    return GameStream(
         games,
-        batch_size=args.batch_size,
+        batch_size=lanes,
         unroll_length=args.unroll_length,
         keys=nethack.ACTIONS,
         seed=[0],
         threads=args.threads,
-        loop=False,
-    ) as batches:
+        loop=loop,
+    )
+
+
+def stream(games: list[Game], args: argparse.Namespace) -> int:
+    frames = 0
+    with _open(games, args, args.batch_size, loop=False) as batches:
         while (batch := batches.get()) is not None:
             frames += int(batch["valid"].sum())
     return frames
+
+
+def training_stream(games: list[Game], args: argparse.Namespace) -> int:
+    """As in training: looping, with many lanes. Opening and staggering the lanes is included."""
+    count = max(1, sum(game.frames for game in games) // (args.lanes * args.unroll_length))
+    with _open(games, args, args.lanes, loop=True) as batches:
+        return sum(int(batches.get()["valid"].sum()) for _ in range(count))
 
 
 def indexing(games: list[Game], args: argparse.Namespace) -> int:
@@ -58,7 +69,8 @@ def main() -> None:
     )
     parser.add_argument("path", help="a folder of games")
     parser.add_argument("--games", type=int, default=10, help="use at most this many")
-    parser.add_argument("--batch-size", type=int, default=4)
+    parser.add_argument("--batch-size", type=int, default=4, help="lanes of the single pass")
+    parser.add_argument("--lanes", type=int, default=128, help="lanes of the training stream")
     parser.add_argument("--unroll-length", type=int, default=32)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
@@ -74,7 +86,7 @@ def main() -> None:
         )
         games = select_games(config, "@").train
         for _ in range(args.rounds):
-            for contestant in (converter_alone, stream, indexing):
+            for contestant in (converter_alone, stream, training_stream, indexing):
                 started = time.process_time()
                 frames = contestant(games, args)
                 rates[contestant.__name__].append(frames / (time.process_time() - started))

@@ -81,6 +81,7 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 
 def _info(args: argparse.Namespace) -> None:
+    from elasticrl.nethack.dataset.folder import Problem, no_games
     from elasticrl.nethack.dataset.selection import index_location, resolved
     from elasticrl.nethack.dataset.summary import summarize
 
@@ -91,10 +92,8 @@ def _info(args: argparse.Namespace) -> None:
     else:
         _print_summary(summary)
     if not summary["games"]:
-        raise UserError(
-            f"No usable game in {args.path}. "
-            "Name a folder that holds *.ttyrec3.bz2 or *.ttyrec4.bz2 files."
-        )
+        problems = [Problem(Path(each["path"]), each["message"]) for each in summary["problems"]]
+        raise no_games(Path(args.path), problems)
 
 
 def _print_summary(summary: dict[str, Any]) -> None:

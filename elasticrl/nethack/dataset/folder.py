@@ -46,6 +46,15 @@ def unreadable(path: Path, error: OSError) -> Problem:
     return Problem(path, f"cannot be read ({error.strerror}); left out")
 
 
+def no_games(path: Path, problems: list[Problem]) -> UserError:
+    """Quotes one problem, that of a ttyrec if there is any."""
+    ranked = sorted(problems, key=lambda problem: ttyrec_version(problem.path.name) is None)
+    return UserError(
+        f"No usable game in {path}. Name a folder that holds *.ttyrec3.bz2 or *.ttyrec4.bz2 files."
+        + (f" Found {ranked[0]}." if ranked else "")
+    )
+
+
 def ttyrec_version(name: str) -> str | None:
     """The version that a ttyrec's name gives, or None for another kind of file."""
     found = _TTYREC.search(name.rpartition("/")[2])

@@ -105,7 +105,7 @@ class Index:
         unsaved: dict[File, tuple[Any, bytes]] = {}
         saved_at = time.monotonic()
         if files:
-            log.info("Indexing %d files in %s", len(files), self._root)
+            log.info("Indexing %d files in %s, from %r", len(files), self._root, files[0].name)
         pool = ThreadPoolExecutor(self._threads, thread_name_prefix="ttyrec-index")
         try:
             for start in range(0, len(files), _FILES_AT_ONCE):

@@ -114,9 +114,14 @@ class Lanes:
         self._unusable: set[str] = set()
 
     def next_batch(self) -> Batch | None:
-        while self._warmup and self._fill():
-            self._warmup -= 1
-        return self._fill()
+        skipped, self._warmup = self._warmup, 0
+        for _ in range(skipped):
+            if not self._fill():
+                return None
+        batch = self._fill()
+        if batch and skipped:  # To the learner, each lane begins here.
+            batch["done"][0], batch["prev_action"][0] = batch["valid"][0], 0
+        return batch
 
     def close(self) -> None:
         self._pool.shutdown()

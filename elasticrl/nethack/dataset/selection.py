@@ -11,7 +11,7 @@ from elasticrl.errors import UserError
 from elasticrl.nethack.dataset.catalog import Catalog, Game
 from elasticrl.nethack.dataset.characters import has_traits, required_traits
 from elasticrl.nethack.dataset.config import DatasetConfig
-from elasticrl.nethack.dataset.folder import Problem
+from elasticrl.nethack.dataset.folder import Problem, no_games
 from elasticrl.nethack.dataset.index import digest, write_atomically
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,12 @@ def select_games(config: DatasetConfig, character: str = "@") -> Selection:
     for problem in sorted(catalog.problems):
         log.warning("%s", problem)
     if not games:
-        raise UserError(_why_no_games(catalog, path, character if traits else None))
+        if traits and catalog.ttyrecs:
+            raise UserError(
+                f"No usable game in {path} was played as character={character}. Set character=@ "
+                "to use all games; `elasticrl dataset info` lists their characters."
+            )
+        raise no_games(path, catalog.problems)
     _remember_path(config, path)
     selection = _split(games, config.dataset_holdout)
     log.info(
@@ -98,19 +103,6 @@ def _split(games: list[Game], fraction: float) -> Selection:
     return Selection(
         train=[game for game in games if game.gameid not in held],
         held_out=[game for game in games if game.gameid in held],
-    )
-
-
-def _why_no_games(catalog: Catalog, path: Path, character: str | None) -> str:
-    if character and catalog.ttyrecs:
-        return (
-            f"No usable game in {path} was played as character={character}. Set character=@ to "
-            "use all games; `elasticrl dataset info` lists their characters."
-        )
-    example = f" The first problem: {min(catalog.problems)}." if catalog.problems else ""
-    return (
-        f"No usable game in {path}. Set dataset_path to a folder that holds *.ttyrec3.bz2 or "
-        f"*.ttyrec4.bz2 files.{example}"
     )
 
 
