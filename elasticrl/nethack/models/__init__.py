@@ -3,6 +3,19 @@
 from collections.abc import Mapping
 
 from elasticrl.models.contract import Model
-from elasticrl.nethack.models.lstm import CDGPT5
+from elasticrl.nethack.models.cleaved import CleavedHierarchicalPolicy
+from elasticrl.nethack.models.lstm import CDGPT5, HierarchicalLSTM
+from elasticrl.nethack.models.transformer import (
+    FlatTransformer,
+    HierarchicalTransformerLSTM,
+    TransformerLSTM,
+)
 
-MODELS: Mapping[str, type[Model]] = {model.__name__: model for model in (CDGPT5,)}
+MODELS: Mapping[str, type[Model]] = {
+    "CDGPT5": CDGPT5,
+    "HierarchicalLSTM": HierarchicalLSTM,
+    "TransformerLSTM": TransformerLSTM,
+    "HierarchicalTransformerLSTM": HierarchicalTransformerLSTM,
+    "FlatTransformer": FlatTransformer,
+    "CleavedHierarchicalPolicy": CleavedHierarchicalPolicy,
+}

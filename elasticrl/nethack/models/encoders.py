@@ -1,8 +1,24 @@
-"""The three views of a frame: its message line, its status lines and its screen."""
+"""The three views of a frame: its message line, its status lines and its screen.
 
+Each encoder's `forward` is its definition. Its `rows` computes the same on the fast path, once for
+each distinct input, and passes the distinct results through `then`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from elasticrl.models.paths import FastPath
+from elasticrl.models.rows import Rows
+
+Layer = Callable[[Tensor], Tensor]
+
+#: The screen's convolutions: channels in, channels out, kernel and stride.
+CONVOLUTIONS = ((3, 32, 8, 6), (32, 64, 4, 2), (64, 128, 3, 2), (128, 128, 3, 1))
 
 
 def with_elu(*layers: nn.Module) -> nn.Sequential:
@@ -11,40 +27,131 @@ def with_elu(*layers: nn.Module) -> nn.Sequential:
 
 
 class TopLineEncoder(nn.Module):
-    """The message line's bytes, `[N, 80]`, to `[N, 128]`."""
+    """The message line's bytes, `[N, 80]`, to `[N, 128]`.
 
-    def __init__(self) -> None:
+    The first layer reads a one-hot code of each byte, so it is also a sum of 80 weight columns.
+    """
+
+    width = 128
+
+    def __init__(self, *, one_hot: bool) -> None:
         super().__init__()
-        self.msg_fwd = with_elu(nn.Linear(80 * 256, 128), nn.Linear(128, 128))
+        self.one_hot = one_hot
+        self.msg_fwd = with_elu(nn.Linear(80 * 256, 128), nn.Linear(128, self.width))
 
     def forward(self, line: Tensor) -> Tensor:
-        return self.msg_fwd(functional.one_hot(line.long(), 256).flatten(1).float())
+        weight, bias = self.msg_fwd[0].parameters()
+        if self.one_hot:
+            return self.msg_fwd(functional.one_hot(line.long(), 256).flatten(1).to(weight.dtype))
+        columns = line + torch.arange(0, 80 * 256, 256, device=line.device)
+        total = functional.embedding_bag(columns, weight.t().contiguous(), mode="sum")
+        return self.msg_fwd[1:](total + bias)
+
+    def rows(self, line: Tensor, path: FastPath, then: Layer) -> Rows:
+        (weight, bias), rest = path.once(
+            self, lambda: (tuple(self.msg_fwd[0].parameters()), self.msg_fwd[2:])
+        )
+
+        def read_columns(columns: np.ndarray) -> Tensor:
+            return weight.index_select(1, torch.from_numpy(columns[:, 0]).long()).t().contiguous()
+
+        def encode(lines: np.ndarray) -> Tensor:
+            columns = (lines + np.arange(0, 80 * 256, 256, np.int32)).reshape(-1, 1)
+            table, index = path.distinct((self, "columns"), columns, read_columns)
+            total = Rows(table, index.reshape(lines.shape)).summed()
+            return then(path.mlp(rest, functional.elu(total + bias)))
+
+        return path.distinct(self, line.numpy(), encode)
 
 
 class BottomLinesEncoder(nn.Module):
     """The two status lines' bytes, `[N, 160]`, to `[N, 128]`."""
 
+    width = 128
+
     def __init__(self) -> None:
         super().__init__()
         self.conv_net = with_elu(nn.Conv1d(2, 32, 8, stride=4), nn.Conv1d(32, 64, 4))
-        self.fwd_net = with_elu(nn.Linear(64 * 36, 128), nn.Linear(128, 128))
+        self.fwd_net = with_elu(nn.Linear(64 * 36, 128), nn.Linear(128, self.width))
 
     def forward(self, lines: Tensor) -> Tensor:
-        codes = lines.float()
+        return self.fwd_net(self.conv_net(self._channels(lines)).flatten(1))
+
+    def rows(self, lines: Tensor, path: FastPath, then: Layer) -> Rows:
+        byte_channels = path.once(self, lambda: self._channels(torch.arange(256)))
+
+        def encode(distinct: np.ndarray) -> Tensor:
+            maps = Rows(byte_channels, distinct[:, None])
+            for layer, stride in ((self.conv_net[0], 4), (self.conv_net[2], 1)):
+                maps = path.convolve(layer, maps, partial(_kernel, layer), stride)
+            return then(_flattened_mlp(self.fwd_net, maps, path))
+
+        return path.distinct(self, lines.numpy(), encode)
+
+    def _channels(self, text: Tensor) -> Tensor:
+        """Two values for each byte, on a new axis 1: as a character, and as part of a number."""
+        codes = text.to(next(self.parameters()).dtype)
         digits = (codes - 47) / 10 * ((codes >= 45) & (codes <= 57))
-        return self.fwd_net(self.conv_net(torch.stack([(codes - 32) / 96, digits], 1)).flatten(1))
+        return torch.stack([(codes - 32) / 96, digits], 1)
+
+
+def screen_map_side(pixels: int) -> int:
+    """What the screen's convolutions leave of an image's height or width."""
+    for *_, kernel, stride in CONVOLUTIONS:
+        pixels = (pixels - kernel) // stride + 1
+    return pixels
 
 
 class ScreenEncoder(nn.Module):
     """An image, uint8 `[N, 3, height, width]`, to `[N, 512]`."""
 
+    width = 512
+    #: `rows` needs tiles of this size, at which the first convolution steps from tile to tile.
+    tile_size = CONVOLUTIONS[0][3]
+
     def __init__(self, height: int, width: int) -> None:
         super().__init__()
-        layers = [(3, 32, 8, 6), (32, 64, 4, 2), (64, 128, 3, 2), (128, 128, 3, 1)]
-        for *_, kernel, stride in layers:
-            height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
-        self.conv_head = with_elu(*(nn.Conv2d(*layer) for layer in layers))
-        self.fc_head = with_elu(nn.Linear(128 * height * width, 512))
+        self._map = (screen_map_side(height), screen_map_side(width))
+        self.conv_head = with_elu(*(nn.Conv2d(*layer) for layer in CONVOLUTIONS))
+        self.fc_head = with_elu(nn.Linear(128 * self._map[0] * self._map[1], self.width))
 
     def forward(self, image: Tensor) -> Tensor:
-        return self.fc_head(self.conv_head(image / 255).flatten(1))
+        scaled = image.to(next(self.parameters()).dtype) / 255
+        return self.fc_head(self.conv_head(scaled).flatten(1))
+
+    def rows(self, tiles: Tensor, atlas: Tensor, path: FastPath, then: Layer) -> Rows:
+        """From each cell's tile, `[N, rows, columns]`, without building the image."""
+        height, width = (4 * side + 13 for side in self._map)  # No other cell reaches the output.
+        pixels = path.once(self, lambda: atlas.flatten(0, 1).flatten(1) / 255)
+        first, *others = path.once((self, "layers"), lambda: list(self.conv_head)[::2])
+
+        def over_tiles() -> tuple[Tensor, Tensor]:
+            """The first convolution as one over 2 x 2 tiles, whose pixels are the channels."""
+            size = self.tile_size
+            spare = 2 * size - first.weight.shape[-1]
+            weight = functional.pad(first.weight, (0, spare, 0, spare)).view(
+                -1, 3, 2, size, 2, size
+            )
+            return weight.permute(0, 1, 3, 5, 2, 4).flatten(1, 3), first.bias
+
+        def encode(screens: np.ndarray) -> Tensor:
+            maps = Rows(pixels, screens.reshape(-1, height, width))
+            maps = path.convolve(first, maps, over_tiles, 1)
+            for layer in others:
+                maps = path.convolve(layer, maps, partial(_kernel, layer), layer.stride[0])
+            return then(_flattened_mlp(self.fc_head, maps, path))
+
+        return path.distinct(
+            self, tiles.numpy()[:, :height, :width].reshape(len(tiles), -1), encode
+        )
+
+
+def _kernel(layer: nn.Module) -> tuple[Tensor, Tensor]:
+    weight, bias = layer.parameters()
+    return (weight if weight.ndim == 4 else weight[:, :, None]), bias
+
+
+def _flattened_mlp(layers: nn.Sequential, maps: Rows, path: FastPath) -> Tensor:
+    """`layers` on each map flattened channel first, as torch's convolutions leave it."""
+    by_position = maps.joined().view(len(maps.index), -1, maps.table.shape[1])
+    return path.mlp(layers, by_position.transpose(1, 2).flatten(1))

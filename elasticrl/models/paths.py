@@ -1,0 +1,101 @@
+"""The two ways to run a model's layers: as ordinary torch modules, or fast on a CPU."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn import functional
+
+from elasticrl.models.dense import Dense, Product
+from elasticrl.models.rows import Rows, WindowMemo
+
+Value = TypeVar("Value")
+
+
+class PlainPath:
+    """Runs layers as they are."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return functional.linear(x, weight, bias)
+
+    def mlp(self, layers: nn.Module, x: Tensor) -> Tensor:
+        """A Linear, or a Sequential of Linears and ELUs, on `[..., features]`."""
+        return layers(x)
+
+
+class FastPath(PlainPath):
+    """Computes what `PlainPath` does, where `native.runs_fast`, for one version of the weights.
+
+    One serves a single pass with gradients or, if `reused`, any number of passes without; then
+    it keeps rearranged weights and the results for inputs that it has seen.
+    """
+
+    def __init__(self, *, reused: bool = False) -> None:
+        self.reused = reused
+        self._derived: dict[Hashable, Any] = {}
+        self._memos: dict[Hashable, WindowMemo] = {}
+
+    def once(self, key: Hashable, derive: Callable[[], Value]) -> Value:
+        """Something that depends on the weights alone."""
+        if key not in self._derived:
+            self._derived[key] = derive()
+        return self._derived[key]
+
+    def dense(self, weight: Tensor, bias: Tensor | None = None) -> Dense | Product:
+        """A linear layer, to be called as `layer(matrix, elu=False)`."""
+        return Product(weight, bias, reused=True) if self.reused else Dense(weight, bias)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        layer = self.once(id(weight), lambda: self.dense(weight, bias))
+        return layer(x.flatten(0, -2)).view(*x.shape[:-1], -1)
+
+    def mlp(self, layers: nn.Module, x: Tensor) -> Tensor:
+        y = x.flatten(0, -2)
+        for layer, elu in self.once(layers, lambda: self._fused(layers)):
+            y = layer(y, elu)
+        return y if x.ndim == 2 else y.view(*x.shape[:-1], -1)
+
+    def distinct(
+        self, key: Hashable, items: np.ndarray, function: Callable[[np.ndarray], Tensor]
+    ) -> Rows:
+        """`function` of integer rows `[N, K]`, computed once for each distinct one."""
+        table, index = self._memo(key, 1, items.shape[1], 1)(items[:, None], function)
+        return Rows(table, index.reshape(-1))
+
+    def convolve(
+        self, key: Hashable, maps: Rows, kernel: Callable[[], tuple[Tensor, Any]], stride: int
+    ) -> Rows:
+        """An unpadded convolution and an ELU, computed once for each distinct patch.
+
+        `maps` has an index `[N, H, W]` and a channel to each column of its table. `kernel` gives
+        the weight `[out, in, height, width]` and the bias.
+        """
+
+        def derive() -> tuple[Dense | Product, int, int]:
+            weight, bias = kernel()
+            return self.dense(weight.permute(0, 2, 3, 1).flatten(1), bias), *weight.shape[2:]
+
+        layer, height, width = self.once(key, derive)
+        memo = self._memo(key, height, width, stride)
+        return memo(maps.index, lambda patches: layer(Rows(maps.table, patches).joined(), elu=True))
+
+    def forget_inputs(self) -> None:
+        """Free the results kept so far. Rows from before and after must not be mixed."""
+        self._memos.clear()
+
+    def _memo(self, key: Hashable, height: int, width: int, stride: int) -> WindowMemo:
+        if key not in self._memos:
+            self._memos[key] = WindowMemo(height, width, stride)
+        return self._memos[key]
+
+    def _fused(self, layers: nn.Module) -> list[tuple[Callable[..., Tensor], bool]]:
+        steps: list[tuple[Callable[..., Tensor], bool]] = []
+        for module in layers if isinstance(layers, nn.Sequential) else [layers]:
+            if isinstance(module, nn.Linear):
+                steps.append((self.dense(module.weight, module.bias), False))
+            elif isinstance(module, nn.ELU):
+                steps[-1] = (steps[-1][0], True)
+            else:
+                raise TypeError(f"The fast path cannot run {module}. Set plain_model=true.")
+        return steps

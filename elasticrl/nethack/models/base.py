@@ -1,0 +1,166 @@
+"""What NetHack's models share: their inputs, their encoders and the choice of path."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.nn import functional
+
+from elasticrl.errors import UserError
+from elasticrl.models.contract import Model, Policy, State, Tensors
+from elasticrl.models.cores import EpisodicLSTM
+from elasticrl.models.native import runs_fast
+from elasticrl.models.paths import FastPath, PlainPath
+from elasticrl.models.rows import Rows
+from elasticrl.nethack.config import NetHackConfig
+from elasticrl.nethack.models.encoders import (
+    BottomLinesEncoder,
+    Layer,
+    ScreenEncoder,
+    TopLineEncoder,
+)
+from elasticrl.nethack.models.screen import Screen
+
+ENCODER_NAMES = ("topline_encoder", "bottomline_encoder", "screen_encoder")
+ENCODER_WIDTHS = (TopLineEncoder.width, BottomLinesEncoder.width, ScreenEncoder.width)
+#: An acting policy keeps its results for this many frames, which bounds its memory.
+REMEMBERED_FRAMES = 2048
+
+
+class NetHackModel(Model):
+    """A model of the terminal. Subclasses write `run`, on whichever path they are given."""
+
+    observation_keys: tuple[str, ...] = ("tty_chars", "tty_colors", "tty_cursor")
+
+    def __init__(self, observations: spaces.Dict, actions: spaces.Space, config: Any) -> None:
+        super().__init__()
+        NetHackConfig.check(config)
+        missing = [key for key in self.observation_keys if key not in observations.spaces]
+        if missing or not isinstance(actions, spaces.Discrete):
+            raise UserError(
+                f"{type(self).__name__} needs discrete actions and NetHack's terminal "
+                f"({', '.join(self.observation_keys)}). For this environment, set model=auto."
+            )
+        self.num_actions = int(actions.n)
+        self.plain = config.plain_model
+
+    def run(self, inputs: Tensors, state: State, path: PlainPath) -> tuple[Tensors, State]:
+        raise NotImplementedError
+
+    def forward(self, inputs: Tensors, state: State) -> tuple[Tensors, State]:
+        return self.run(inputs, state, FastPath() if self._is_fast() else PlainPath())
+
+    def for_acting(self) -> Policy:
+        if type(self).forward is not NetHackModel.forward:
+            return super().for_acting()
+        path, frames = FastPath(reused=True), 0
+
+        @torch.no_grad()
+        def policy(inputs: Tensors, state: State) -> tuple[Tensors, State]:
+            nonlocal frames
+            if frames >= REMEMBERED_FRAMES:
+                path.forget_inputs()
+                frames = 0
+            frames += inputs["done"].numel()
+            return self.run(inputs, state, path if self._is_fast() else PlainPath())
+
+        return policy
+
+    def _is_fast(self) -> bool:
+        return not self.plain and runs_fast(next(self.parameters()))
+
+
+class EncodingModel(NetHackModel):
+    """A model with sets of encoders of its own. Each set gives `feature_width` values a frame."""
+
+    def __init__(
+        self,
+        observations: spaces.Dict,
+        actions: spaces.Space,
+        config: Any,
+        action_width: int | None = 128,
+    ) -> None:
+        """The previous action's one-hot code is `action_width` wide; None for one per action."""
+        super().__init__(observations, actions, config)
+        self.action_width = (action_width or self.num_actions) if config.use_prev_action else 0
+        if 0 < self.action_width < self.num_actions:
+            raise UserError(
+                f"{type(self).__name__} has room for {action_width} previous actions, not "
+                f"{self.num_actions}. Set use_prev_action=false."
+            )
+        self.feature_width = sum(ENCODER_WIDTHS) + self.action_width
+        self.screen = Screen(config)
+        self.add_encoders()
+
+    def add_encoders(self, suffix: str = "") -> None:
+        top, bottom = TopLineEncoder(one_hot=self.plain), BottomLinesEncoder()
+        encoders = top, bottom, ScreenEncoder(*self.screen.pixels)
+        for name, encoder in zip(ENCODER_NAMES, encoders, strict=True):
+            self.add_module(name + suffix, encoder)
+
+    def initialise(self, scheme: str) -> None:
+        """As hihack does, whose scheme misses the status and screen encoders and the cores."""
+        fill = {"orthogonal": nn.init.orthogonal_, "xavier_uniform": nn.init.xavier_uniform_}
+        for name, module in self.named_modules():
+            if isinstance(bias := getattr(module, "bias", None), Tensor):
+                nn.init.zeros_(bias)
+            missed = name.startswith(ENCODER_NAMES[1:])
+            if scheme in fill and type(module) is nn.Linear and not missed:
+                fill[scheme](module.weight)  # type: ignore[operator]
+
+    def features(self, inputs: Tensors, path: PlainPath, suffix: str = "") -> Tensor:
+        """`[T, B, feature_width]`: the message, the status, the screen, the previous action."""
+        if isinstance(path, FastPath):
+            unchanged: list[Layer] = [lambda rows: rows] * 3
+            parts = [rows.summed() for rows in self._encode(inputs, path, suffix, unchanged)]
+        else:
+            top, bottom, screen = self._encoders(suffix)
+            message, status = _text(inputs)
+            parts = [top(message), bottom(status), screen(self.screen.image(inputs))]
+        if self.action_width:
+            code = functional.one_hot(inputs["prev_action"].flatten().long(), self.action_width)
+            parts.append(code.to(parts[0].dtype))
+        return torch.cat(parts, 1).unflatten(0, inputs["done"].shape)
+
+    def remember(
+        self, core: EpisodicLSTM, inputs: Tensors, state: State, path: PlainPath
+    ) -> tuple[Tensor, State]:
+        """The first encoders' features through `core`: `[T, B, H]`, and the state after."""
+        if not isinstance(path, FastPath):
+            return core.unroll_plainly(self.features(inputs, path), inputs["done"], state)
+
+        # The core's input projection is a sum over encoders, so each projects its distinct rows.
+        def split_projection() -> tuple[list[Layer], Tensor]:
+            *weights, action = core.weight_ih_l0.split([*ENCODER_WIDTHS, self.action_width], 1)
+            biases = (core.total_bias(), None, None)
+            layers = map(path.dense, map(Tensor.contiguous, weights), biases)
+            return list(layers), action.t().contiguous()
+
+        projections, action_table = path.once((core, "input"), split_projection)
+        parts = self._encode(inputs, path, "", projections)
+        if self.action_width:
+            parts.append(Rows(action_table, inputs["prev_action"].numpy().astype(np.int32).ravel()))
+        return core.unroll_projected(parts, inputs["done"], state, path)
+
+    def _encoders(self, suffix: str) -> list[Any]:
+        return [getattr(self, name + suffix) for name in ENCODER_NAMES]
+
+    def _encode(
+        self, inputs: Tensors, path: FastPath, suffix: str, then: list[Layer]
+    ) -> list[Rows]:
+        top, bottom, screen = self._encoders(suffix)
+        message, status = _text(inputs)
+        atlas = self.screen.atlas
+        if "screen_image" in inputs or atlas.shape[-1] != screen.tile_size:
+            seen = Rows.of(then[2](screen(self.screen.image(inputs))))
+        else:
+            seen = screen.rows(self.screen.tiles(inputs), atlas, path, then[2])
+        return [top.rows(message, path, then[0]), bottom.rows(status, path, then[1]), seen]
+
+
+def _text(inputs: Tensors) -> tuple[Tensor, Tensor]:
+    """Each frame's message line and its status lines."""
+    chars = inputs["tty_chars"].flatten(0, 1)
+    return chars[:, 0], chars[:, -2:].flatten(1)
