@@ -24,6 +24,21 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
+def require_positive(config: object, *keys: str, or_zero: bool = False) -> None:
+    """Refuse settings that are not above zero. One that is null or "auto" passes."""
+    for key in keys:
+        value = getattr(config, key)
+        if isinstance(value, int | float) and not (value >= 0 if or_zero else value > 0):
+            raise UserError(f"{key} must be {'0 or more' if or_zero else 'above 0'}, not {value}.")
+
+
+def require_between(config: object, low: float, high: float, *keys: str) -> None:
+    """Refuse settings outside the closed range."""
+    for key in keys:
+        if not low <= (value := getattr(config, key)) <= high:
+            raise UserError(f"{key} must be between {low} and {high}, not {value}.")
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra provides it."""
     try:

@@ -9,6 +9,8 @@ Nest = Any
 def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
     """A nest of the same shape that holds `function(leaf, *matching leaves of others)`."""
     if isinstance(nest, dict):
+        if any(other.keys() != nest.keys() for other in others):
+            raise ValueError(f"Nests differ in their keys: {[list(n) for n in (nest, *others)]}")
         return {
             key: map_leaves(function, value, *(other[key] for other in others))
             for key, value in nest.items()
