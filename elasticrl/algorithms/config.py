@@ -1,0 +1,80 @@
+"""Settings of the learner. The names and defaults are those of hihack's trainer."""
+
+from dataclasses import dataclass
+
+from elasticrl.errors import UserError, require_between, require_positive
+
+
+@dataclass
+class OptimizerConfig:
+    #: The run is finished when the group has trained on this many environment steps.
+    total_steps: int = 10_000_000_000
+    #: Adam's step size.
+    adam_learning_rate: float = 1e-4
+    #: Lower the step size linearly, to reach 0 at `total_steps`.
+    anneal_learning_rate: bool = False
+    #: Decay of Adam's mean gradient.
+    adam_beta1: float = 0.9
+    #: Decay of Adam's mean squared gradient.
+    adam_beta2: float = 0.999
+    #: Added to Adam's denominator.
+    adam_eps: float = 1e-7
+    #: The group's mean gradient is scaled down to this norm. Null or 0 turns that off.
+    grad_norm_clipping: float | None = 4.0
+
+    def check(self) -> None:
+        require_positive(self, "total_steps", "adam_eps")
+        require_positive(self, "adam_learning_rate", "grad_norm_clipping", or_zero=True)
+        require_between(self, 0, 0.9999999, "adam_beta1", "adam_beta2")
+
+
+@dataclass
+class ActorCriticConfig:
+    #: Transitions in an unroll.
+    unroll_length: int = 32
+    #: Unrolls in one gradient of one peer.
+    batch_size: int = 128
+    #: Unrolls that pass through the model at once, to bound memory. Null is the whole batch.
+    #: Normalising advantages over the batch then costs a second forward pass.
+    micro_batch_size: int | None = None
+    #: The discount factor.
+    discounting: float = 0.999
+    #: V-trace's trace decay.
+    lambda_: float = 1.0
+    #: Multiplies rewards, before anything else.
+    reward_scale: float = 1.0
+    #: Divide rewards by the root mean square of the running discounted return.
+    rms_reward_norm: bool = True
+    #: Clip rewards to plus or minus this, after normalising. Null or 0 turns that off.
+    reward_clip: float | None = 10.0
+    #: Give advantages mean 0 and deviation 1.
+    normalize_advantages: bool = True
+    #: Take that mean and deviation from the group's running statistic, not from the batch.
+    use_global_advantage_norm: bool = False
+    #: APPO keeps the probability ratio within a factor of 1 plus this. Null or 0 gives IMPALA.
+    appo_clip_policy: float | None = 0.1
+    #: The baseline gains nothing by moving further than this from the actor's. Null or 0 is off.
+    appo_clip_baseline: float | None = 1.0
+    #: Weight of half the baseline's mean squared error.
+    baseline_cost: float = 1.0
+    #: Weight of the entropy bonus.
+    entropy_cost: float = 0.001
+    #: Weight of the policy, baseline and entropy losses together.
+    rl_loss_coeff: float = 1.0
+    #: Add a loss that draws the policy toward a teacher's.
+    use_kickstarting: bool = False
+    #: The teacher's checkpoint.
+    kickstarting_path: str | None = None
+    #: Weight of KL(teacher || student).
+    kickstarting_loss: float = 1.0
+
+    def check(self) -> None:
+        require_positive(self, "unroll_length", "batch_size", "micro_batch_size")
+        require_between(self, 0, 1, "discounting", "lambda_")
+        clips = ("reward_clip", "appo_clip_policy", "appo_clip_baseline")
+        weights = ("baseline_cost", "entropy_cost", "rl_loss_coeff", "kickstarting_loss")
+        require_positive(self, *clips, *weights, or_zero=True)
+        if self.normalize_advantages and self.unroll_length * self.batch_size < 2:
+            raise UserError("normalize_advantages needs 2 steps a batch: raise batch_size.")
+        if self.use_kickstarting and not self.kickstarting_path:
+            raise UserError("use_kickstarting needs a teacher: set kickstarting_path=CHECKPOINT.")

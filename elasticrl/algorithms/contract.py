@@ -1,0 +1,98 @@
+"""What the peer loop asks of an algorithm."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from elasticrl.algorithms.optimizer import ClippedAdam
+from elasticrl.models.contract import State, Tensors
+
+
+class Frame(NamedTuple):
+    """One step of one batch of environments. Its tensors are valid only during `observe`."""
+
+    #: Which of the actor's batches it is from. Each batch's frames come in order.
+    lane: int
+    #: `[1, B, ...]`: the model's inputs; its `policy_logits` and `baseline`; the `action` taken;
+    #: the `version` of the weights; and `final_value`, the value of the previous episode's last
+    #: observation where a time limit has just cut that short, and 0 elsewhere.
+    data: Tensors
+    #: The model's state before this frame.
+    state: State
+
+
+class Batch(NamedTuple):
+    """What one gradient is computed from."""
+
+    data: Any
+    #: The gradient's weight in the group's mean, in the unit of `virtual_batch_size`.
+    samples: int
+    #: Steps that count toward `total_steps`: those that no earlier batch has counted.
+    steps: int
+    #: Environment steps that may be taken while this gradient is computed.
+    concurrent_steps: int = 0
+
+
+class Loss(NamedTuple):
+    """One part of a batch's loss. The gradients of a batch's parts are added."""
+
+    value: Tensor
+    #: Samples for the statistics, by name. They stay on the device until the batch is done.
+    measurements: Tensors
+
+
+class Algorithm(ABC):
+    """Turns frames, or data of its own, into gradients, and the group's gradients into updates.
+
+    `observe` may be called on another thread while `losses` runs, but never during other calls.
+    """
+
+    #: False if it learns from data of its own, and no pool should be started.
+    needs_environments = True
+
+    def __init__(self, optimizer: ClippedAdam) -> None:
+        self.optimizer = optimizer
+
+    @abstractmethod
+    def wants_experience(self) -> bool:
+        """Whether the actor should take a step now. False makes acting wait for learning."""
+
+    @abstractmethod
+    def observe(self, frame: Frame) -> None: ...
+
+    @abstractmethod
+    def has_batch(self) -> bool: ...
+
+    @abstractmethod
+    def next_batch(self) -> Batch: ...
+
+    @abstractmethod
+    def losses(self, batch: Batch, version: int) -> Iterator[Loss]:
+        """The batch's loss at this version of the weights, a micro-batch at a time."""
+
+    def explain_non_finite(self, batch: Batch) -> str:
+        """Where a gradient that is not finite may have come from."""
+        return "its cause is unknown"
+
+    def apply(self, trained_steps: int) -> Tensor:
+        """Take a step along `.grad` and return its norm. Every peer must get the same bits."""
+        return self.optimizer.step(trained_steps)
+
+    def replicated_tensors(self) -> list[Tensor]:
+        """What all peers must agree on, besides the model."""
+        return self.optimizer.moments()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "optimizer" in state:
+            self.optimizer.load_state_dict(state["optimizer"])
+
+    def start(self, seed: list[int]) -> None:  # noqa: B027
+        """Called once the peer has joined, with the seed of this peer's own random stream."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever `start` took."""

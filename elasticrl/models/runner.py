@@ -1,0 +1,63 @@
+"""Runs a model on its device, in the precision and with the compiler that were asked for."""
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from elasticrl.models.contract import Model, Policy, State, Tensors
+from elasticrl.models.distributions import distribution_for
+
+STEP_KEYS = ("prev_action", "reward", "done")
+
+
+class Runner:
+    """`forward` is for learning and `act` for acting; both pass on only the model's inputs."""
+
+    def __init__(
+        self,
+        model: Model,
+        observations: spaces.Dict,
+        actions: spaces.Space,
+        device: torch.device,
+        *,
+        autocast: bool = False,
+        compiled: bool = False,
+    ) -> None:
+        self.model = model.to(device)
+        self.device = device
+        self.distribution = distribution_for(actions)
+        self.observation_keys = tuple(model.observation_keys or observations.keys())
+        self._input_keys = self.observation_keys + STEP_KEYS
+        self._autocast = autocast
+        self._learning: Policy = torch.compile(model) if compiled else model
+        self._acting: Policy | None = None
+
+    def forward(self, inputs: Tensors, state: State) -> tuple[Tensors, State]:
+        return self._call(self._learning, inputs, state)
+
+    def act(self, inputs: Tensors, state: State) -> tuple[Tensors, State]:
+        """For one frame, `[1, B, ...]`, with gradients off."""
+        if self._acting is None:
+            self._acting = self.model.for_acting()
+        return self._call(self._acting, inputs, state)
+
+    def weights_changed(self) -> None:
+        self._acting = None
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """On the CPU a view of `array`; on a GPU a copy that the host does not wait for."""
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor
+
+    def _call(self, policy: Policy, inputs: Tensors, state: State) -> tuple[Tensors, State]:
+        inputs = {key: inputs[key] for key in self._input_keys}
+        if not self._autocast:
+            return policy(inputs, state)
+        with torch.autocast(self.device.type, torch.bfloat16):
+            outputs, after = policy(inputs, state)
+        # Logits may stay in bfloat16, but returns and memory add up over many steps.
+        after = tuple(new.to(old.dtype) for new, old in zip(after, state, strict=True))
+        return outputs | {"baseline": outputs["baseline"].float()}, after
