@@ -1,1 +1,97 @@
-"""The command line: parse, then call."""
+"""The command line: parse, then call.
+
+Each command is a module with `add_arguments(parser)` and `run(args)`. It imports what is heavy
+inside `run`, so that `--help` answers at once.
+"""
+
+import argparse
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from types import MappingProxyType
+from typing import NoReturn
+
+from elasticrl import __version__
+from elasticrl.errors import RunError, UserError, suggestion
+
+COMMANDS = MappingProxyType(
+    {
+        "train": "train on this machine",
+        "broker": "introduce peers to one another",
+        "eval": "play episodes with a checkpoint, and report its score",
+        "dataset": "inspect or record NetHack games",
+    }
+)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in COMMANDS:
+        return run_command(name, f"elasticrl {name}", rest)
+    if name in ("-h", "--help", "--version"):
+        print(f"elasticrl {__version__}" if name == "--version" else _overview())
+        return 0
+    _complain(f"There is no command '{name}'.{suggestion(name, COMMANDS)} See `elasticrl --help`.")
+    return UserError.exit_status
+
+
+def run_command(module: str, prog: str, argv: Sequence[str]) -> int:
+    command = importlib.import_module(f"elasticrl.cli.{module}")
+    parser = Parser(
+        prog,
+        description=command.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_arguments(parser)
+    return exit_status_of(lambda: command.run(_parse(parser, argv)))
+
+
+def exit_status_of(action: Callable[[], int]) -> int:
+    """Turns the errors that are meant for users into one line."""
+    try:
+        return action()
+    except RunError as error:
+        _complain(str(error))
+        return error.exit_status
+    except KeyboardInterrupt:
+        _complain("Interrupted.")
+        return 1
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
+
+
+def _parse(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
+    """Settings may stand on both sides of an option, which argparse alone refuses."""
+    args, rest = parser.parse_known_args(argv)
+    if hasattr(args, "passed_through"):
+        args.passed_through = rest
+    elif hasattr(args, "overrides") and not any(word.startswith("-") for word in rest):
+        args.overrides += rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return args
+
+
+def _complain(message: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"elasticrl: {message}", file=sys.stderr, flush=True)
+
+
+def _overview() -> str:
+    commands = "".join(f"  {name:<9}{summary}\n" for name, summary in COMMANDS.items())
+    return (
+        f"usage: elasticrl COMMAND [--help] ...\n\n{commands}\n"
+        "One peer of a group is: python -m elasticrl.experiment connect=HOST:PORT [key=value ...]\n"
+        "\nexample:\n  elasticrl train --config-name cartpole"
+    )

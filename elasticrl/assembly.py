@@ -1,0 +1,134 @@
+"""Builds a peer's model and algorithm from its config, and from what the run has saved."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from elasticrl.algorithms.contract import Algorithm
+from elasticrl.algorithms.impala import Impala
+from elasticrl.algorithms.kickstarting import Teacher
+from elasticrl.algorithms.optimizer import ClippedAdam
+from elasticrl.catalog import Task, build_model, find_task
+from elasticrl.config import Config
+from elasticrl.errors import UserError
+from elasticrl.models.contract import Model
+from elasticrl.models.runner import Runner
+from elasticrl.nethack.config import TASK_NAMES
+from elasticrl.saved import config_of, load_agent, load_weights, without_sources
+from elasticrl.stats import Statistics
+from elasticrl.training.replica import Replica
+from elasticrl.weights import Checkpoint, read_checkpoint
+
+log = logging.getLogger(__name__)
+
+Saved = tuple[Path, Checkpoint]
+
+
+class Assembly(NamedTuple):
+    #: After a warm start, with the settings that built the model.
+    config: Config
+    task: Task
+    replica: Replica
+
+
+def assemble(config: Config, resumed: Saved | None, device: torch.device) -> Assembly:
+    """Weights come from the run's own checkpoint, else from a warm start, else are drawn."""
+    source = resumed
+    if config.warmstart_from_path:
+        path = Path(config.warmstart_from_path)
+        source = resumed or (path, read_checkpoint(path))
+        config = dataclasses.replace(config, **config_of(source[1]).architecture())
+    if config.seed is not None:
+        torch.manual_seed(config.seed)
+    task = find_task(config)
+    model = build_model(without_sources(config) if source else config, task)
+    if source:
+        _load(model, config, source, resuming=source is resumed)
+    _share_lstm(model, config, load=not resumed)
+
+    runner = Runner(
+        model,
+        task.observations,
+        task.actions,
+        device,
+        autocast=config.autocast,
+        compiled=config.compile,
+    )
+    statistics = Statistics()
+    replica = Replica(runner, _algorithm(config, task, runner, statistics), statistics)
+    if resumed:
+        replica.load_state_dict(resumed[1]["learner_state"])
+    return Assembly(config, task, replica)
+
+
+def _load(model: Model, config: Config, source: Saved, *, resuming: bool) -> None:
+    path, checkpoint = source
+    if not resuming:
+        load_weights(model, checkpoint, path, "Use the environment that it was trained on.")
+        log.info("Warm start: took all of %s's weights from %s", config.model, path)
+        return
+    then, now = config_of(checkpoint).update_settings(), config.update_settings()
+    changes = ", ".join(
+        f"{key} was {then[key]} and is {now[key]}"
+        for key in now
+        if key in then and then[key] != now[key]
+    )
+    cure = f"({changes}.) " if changes else ""
+    cure += "Use the settings that it was trained with, or another savedir for a new run."
+    load_weights(model, checkpoint, path, cure)
+    if changes:
+        log.warning("Resuming with changed settings: %s.", changes)
+
+
+def _share_lstm(model: Model, config: Config, *, load: bool) -> None:
+    if config.pt_lstm_hs or not config.lstm_hs_grad_on:
+        from elasticrl.nethack import pretrained
+
+        if config.pt_lstm_hs and config.pt_lstm_hs_path and load:
+            pretrained.load_lstm(model, config.pt_lstm_hs_path)
+        if not config.lstm_hs_grad_on:
+            pretrained.freeze_lstm(model)
+
+
+def _algorithm(config: Config, task: Task, runner: Runner, statistics: Statistics) -> Algorithm:
+    optimizer = ClippedAdam(runner.model.parameters(), config)
+    reinforcement = Impala(runner, optimizer, statistics, config, _teacher(config, task, runner))
+    if not config.supervised_loss:
+        return reinforcement
+    if config.env.name not in TASK_NAMES:
+        raise UserError("Cloning reads NetHack games: use a NetHack task, or supervised_loss=0.")
+
+    from elasticrl.nethack.cloning.algorithms import Cloning, WithCloning
+    from elasticrl.nethack.cloning.demonstrations import Demonstrations
+    from elasticrl.nethack.dataset import select_games
+
+    games = select_games(config, config.character)
+    with task.create_env() as game:
+        keys = [int(key) for key in game.actions]
+    demonstrations = Demonstrations(runner, games, keys, config, config, config.micro_batch_size)
+    if config.behavioural_clone:
+        return Cloning(optimizer, demonstrations, config.batch_size, config.cloning_env_steps)
+    return WithCloning(reinforcement, demonstrations)
+
+
+def _teacher(config: Config, task: Task, student: Runner) -> Teacher | None:
+    if not (config.use_kickstarting and config.kickstarting_path):
+        return None
+    agent = load_agent(config.kickstarting_path)
+    teacher = agent.runner(student.device)
+    sees_the_same = all(
+        key in student.observation_keys
+        and agent.task.observations[key].shape == task.observations[key].shape
+        for key in teacher.observation_keys
+    )
+    if agent.task.actions != task.actions or not sees_the_same:
+        raise UserError(
+            f"The teacher {config.kickstarting_path} was trained on {agent.config.env.name} "
+            f"({agent.task.actions}; reads {', '.join(teacher.observation_keys)}), and the student "
+            f"has {task.actions} and reads {', '.join(student.observation_keys)}. "
+            "Use a teacher with the student's actions and observations."
+        )
+    return Teacher(teacher)

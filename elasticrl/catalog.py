@@ -1,0 +1,99 @@
+"""Finds the environment and the model that a config names."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gymnasium import spaces
+from torch import nn
+
+from elasticrl.config import Config
+from elasticrl.envs.factory import describe, find_spec, gymnasium_factory
+from elasticrl.errors import UserError, suggestion
+from elasticrl.models.auto import AutoModel
+from elasticrl.models.contract import Model
+from elasticrl.nethack.config import TASK_NAMES
+
+
+class Task(NamedTuple):
+    """An environment that is ready for a pool."""
+
+    create_env: Callable[..., Any]
+    vectorized: bool
+    observations: spaces.Dict
+    actions: spaces.Space
+
+
+def find_task(config: Config) -> Task:
+    """Builds one environment here, so that a mistake shows before any worker starts."""
+    env = config.env
+    create_env: Callable[..., Any]
+    vectorized = False
+    # Each domain is imported only when it is asked for: start-up time matters.
+    if env.name in TASK_NAMES or env.name.startswith("MiniHack-"):
+        from elasticrl.nethack.environment import minihack_factory, nethack_factory
+
+        if env.vectorized:
+            raise UserError(f"{env.name} has no vector version: set env.vectorized=false.")
+        if env.name in TASK_NAMES:
+            create_env = nethack_factory(env.name, config, env.max_episode_steps, env.kwargs)
+        else:
+            create_env = minihack_factory(env.name, env.max_episode_steps, env.kwargs)
+    elif env.name.startswith("ALE/"):
+        from elasticrl.atari.environment import atari_factory
+
+        create_env, vectorized = atari_factory(env), True
+    else:
+        _refuse_misspelt_task(env.name)
+        create_env, vectorized = gymnasium_factory(env), env.vectorized
+    return Task(create_env, vectorized, *describe(create_env, vectorized))
+
+
+def build_model(config: Config, task: Task) -> Model:
+    model = _model_class(config.model)
+    missing = set(model.observation_keys or ()) - set(task.observations.keys())
+    if missing:
+        raise UserError(
+            f"model={config.model} reads {', '.join(sorted(missing))}, which "
+            f"env.name={config.env.name} does not give. Use model=auto."
+        )
+    return model(task.observations, task.actions, config)
+
+
+def _refuse_misspelt_task(name: str) -> None:
+    if ":" not in name and name.islower():
+        try:
+            find_spec(name)
+        except UserError as error:
+            if hint := suggestion(name, TASK_NAMES):
+                raise UserError(f"There is no environment '{name}'.{hint}") from error
+
+
+def _model_class(name: str) -> type[Model]:
+    if name == "auto":
+        return AutoModel
+    if ":" in name:
+        return _users_class(name)
+    from elasticrl.nethack.models import MODELS
+
+    if name not in MODELS:
+        known = ["auto", *MODELS]
+        raise UserError(
+            f"There is no model '{name}'.{suggestion(name, known)} "
+            f"Use one of {', '.join(known)}, or package.module:Class."
+        )
+    return MODELS[name]
+
+
+def _users_class(name: str) -> type[Model]:
+    module, _, attribute = name.partition(":")
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"Cannot load model={name}: {error}. Check the name, and PYTHONPATH."
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+        raise UserError(f"model={name} is not a class derived from torch.nn.Module.")
+    # A plain module gets the contract's defaults.
+    return found if issubclass(found, Model) else type(found.__name__, (found, Model), {})

@@ -1,0 +1,71 @@
+"""`--multirun`: Hydra's own sweeper and launchers, with our peer as the job."""
+
+import argparse
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import hydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+
+from elasticrl.cli import exit_status_of
+from elasticrl.cli.settings import config_from
+from elasticrl.config.loading import quoted
+
+Train = Callable[[argparse.Namespace], int]
+
+
+def run_all(args: argparse.Namespace, train: Train) -> int:
+    """Hydra sees only its own settings and the swept ones; each job loads the rest as usual."""
+    for_hydra = [
+        word for word in args.overrides if word.lstrip("+").startswith(("hydra.", "hydra/"))
+    ]
+    sweeps = {key: values for key, values in map(_sweep, args.overrides) if values}
+    sweeps = {key: values for key, values in sweeps.items() if not key.startswith("hydra")}
+    fixed = [w for w in args.overrides if w not in for_hydra and _sweep(w)[0] not in sweeps]
+    base = argparse.Namespace(**vars(args) | {"overrides": fixed})
+    for key, values in sweeps.items():
+        for value in values:
+            config_from(base, f"{key}={value}")  # refuse a mistake before the first job starts
+
+    folder = Path(config_from(base).savedir, "multirun")
+    choices = [f"+choice{n}=range({len(values)})" for n, values in enumerate(sweeps.values())]
+    sys.argv[1:] = ["--multirun", f"hydra.sweep.dir={quoted(str(folder))}", *for_hydra, *choices]
+
+    @functools.wraps(run_all)  # Hydra names the job after the function's module
+    def job(chosen: DictConfig) -> None:
+        picks = [
+            f"{key}={values[chosen[f'choice{n}']]}"
+            for n, (key, values) in enumerate(sweeps.items())
+        ]
+        overrides = [*fixed, *picks, *_own_savedir(base, picks)]
+        if status := exit_status_of(
+            lambda: train(argparse.Namespace(**vars(base) | {"overrides": overrides}))
+        ):
+            sys.exit(status)
+
+    hydra.main(version_base=None, config_path=None)(job)()
+    return 0
+
+
+def _sweep(override: str) -> tuple[str, list[str]]:
+    """The key, and its values if it has several."""
+    key = override.partition("=")[0].lstrip("+")
+    try:
+        parsed = OverridesParser.create().parse_override(override)
+    except HydraException:
+        return key, []
+    is_finite = parsed.is_sweep_override() and parsed.is_discrete_sweep()
+    return key, list(parsed.sweep_string_iterator()) if is_finite else []
+
+
+def _own_savedir(base: argparse.Namespace, picks: list[str]) -> list[str]:
+    """Jobs that connect to a broker are peers of one run. Others would resume each other's."""
+    config = config_from(base, *picks)
+    if config.connect or not picks or config.savedir != config_from(base).savedir:
+        return []
+    name = ",".join(picks).replace("/", "_")
+    return [f"savedir={Path(config.savedir, name)}", f"group={config.group}-{name}"]

@@ -1,0 +1,54 @@
+"""Run one peer. Without connect=HOST:PORT it hosts a broker of its own."""
+
+import argparse
+
+from elasticrl.cli.settings import add_config_arguments, config_from
+from elasticrl.signals import StopRequest, ignore_leave_signals
+
+EXAMPLES = """examples:
+  python -m elasticrl.experiment --config-name cartpole
+  python -m elasticrl.experiment connect=127.0.0.1:4431 env.name=score total_steps=1e9
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = EXAMPLES
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--cfg",
+        "-c",
+        nargs="?",
+        const="job",
+        metavar="job",
+        help="print every setting as YAML, and do not train",
+    )
+    parser.add_argument(
+        "--multirun", "-m", action="store_true", help="run each combination of key=a,b with Hydra"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.cfg:
+        from omegaconf import OmegaConf
+
+        if "=" in args.cfg:
+            args.overrides.insert(0, args.cfg)
+        print(OmegaConf.to_yaml(config_from(args).to_flags()), end="")
+        return 0
+    if args.multirun:
+        from elasticrl.cli.multirun import run_all
+
+        return run_all(args, train)
+    return train(args)
+
+
+def train(args: argparse.Namespace) -> int:
+    stop = StopRequest()  # first, so that a signal during the slow imports is a clean exit too
+    try:
+        config = config_from(args)
+        from elasticrl.launch import run_peer
+
+        run_peer(config, stop)
+    finally:
+        ignore_leave_signals()
+    return 0

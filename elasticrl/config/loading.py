@@ -1,0 +1,157 @@
+"""Composes a YAML file with Hydra, and merges it and the overrides onto the schema."""
+
+import os
+import re
+import socket
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import coolname
+import hydra
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from elasticrl.config.schema import Config
+from elasticrl.config.values import alternatives, build, key_types, unknown_key
+from elasticrl.errors import UserError, suggestion
+
+DEFAULT_CONFIG = "nethack"
+FREE_PREFIX = "env.kwargs."
+# hihack's file leaves these null for the user to fill in.
+NULL_MEANS_DEFAULT = ("savedir", "group", "project")
+
+
+def shipped_configs() -> Path:
+    """Beside the package in a checkout, and inside it in a wheel."""
+    package = Path(__file__).resolve().parents[1]
+    installed = package / "experiment_configs"
+    return installed if installed.is_dir() else package.parent / "experiment_configs"
+
+
+def load_config(
+    name: str = DEFAULT_CONFIG, folder: str | None = None, overrides: Sequence[str] = ()
+) -> Config:
+    """`name` is a YAML file in `folder`, which defaults to the shipped configs."""
+    file = find_config_file(name, folder)
+    defaults = Config(group=file.stem).to_flags()
+    values = _merged(defaults, _compose(file))
+    apply_overrides(values, overrides)
+    values |= {key: defaults[key] for key in NULL_MEANS_DEFAULT if values[key] is None}
+    config: Config = build(Config, _resolved(values))
+    config.check()
+    for key in key_types(Config):
+        is_path = key in ("savedir", "localdir") or "path" in key
+        if is_path and (path := getattr(config, key)):
+            setattr(config, key, os.path.abspath(os.path.expanduser(path)))
+    return config
+
+
+def from_flags(flags: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """The settings in a checkpoint, ours or hihack's. Keys that we do not know are left out."""
+    defaults = Config().to_flags()
+    known = {key: value for key, value in flags.items() if key in defaults}
+    known["env"] = {k: v for k, v in flags.get("env", {}).items() if k in defaults["env"]}
+    values = _merged(defaults, known)
+    values |= {key: defaults[key] for key in NULL_MEANS_DEFAULT if values[key] is None}
+    apply_overrides(values, overrides)
+    config: Config = build(Config, values)
+    return config
+
+
+def find_config_file(name: str, folder: str | None) -> Path:
+    is_path = (
+        folder is None and name.endswith((".yaml", ".yml")) and Path(name).expanduser().exists()
+    )
+    directory = Path(folder).expanduser() if folder else Path() if is_path else shipped_configs()
+    file = directory / Path(name).expanduser()
+    for candidate in (file, Path(f"{file}.yaml"), Path(f"{file}.yml")):
+        if candidate.is_file():
+            if candidate.suffix != ".yaml":
+                raise UserError(f"Hydra reads only files that end in .yaml: rename {candidate}.")
+            return candidate.absolute()
+    names = sorted(path.stem for path in directory.glob("*.yaml"))
+    hint = suggestion(name, names) or f" It has: {', '.join(names) or 'no .yaml file'}."
+    raise UserError(f"There is no config '{name}' in {directory.absolute()}.{hint}")
+
+
+def apply_overrides(values: dict[str, Any], overrides: Sequence[str]) -> None:
+    kinds = key_types(Config)
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        key = key.lstrip("+")
+        if not equals:
+            raise UserError(f"'{override}' is not a setting: write key=value.")
+        if key.startswith(("hydra.", "hydra/")):
+            continue  # these steer --multirun, and nothing else
+        if key not in kinds and key != "env" and not key.startswith(FREE_PREFIX):
+            raise unknown_key(key, kinds)
+        value = _parse_value(text, is_text=str in alternatives(kinds.get(key)))
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        values.update(_merged(values, value))
+
+
+def _parse_value(text: str, *, is_text: bool) -> Any:
+    """By Hydra's grammar, except that text needs no quotes, whatever it holds."""
+    is_quoted = re.fullmatch(r"""(['"]).*\1""", text, re.DOTALL)
+    if is_text and not is_quoted:
+        return None if text == "null" else text
+    if re.fullmatch(r"0|[1-9][0-9]*", text):
+        return int(text)
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={text}")
+    except HydraException:
+        return text
+    if parsed.is_sweep_override():
+        raise UserError(f"'{text}' is several values. Add --multirun to run each of them.")
+    return parsed.value()
+
+
+def _compose(file: Path) -> dict[str, Any]:
+    """A user's file may name a shipped config in its `defaults`."""
+    search = f"hydra.searchpath=[{quoted(f'file://{shipped_configs()}')}]"
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            hydra.initialize_config_dir(str(file.parent), version_base=None),
+        ):
+            composed = hydra.compose(file.name, [search])
+    except UnicodeDecodeError as error:
+        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
+        cause = " ".join(str(error).partition("Config search path")[0].split())
+        raise UserError(f"Cannot read {file}: {cause}") from error
+    values: Any = OmegaConf.to_container(composed, resolve=False)
+    return dict(values)
+
+
+def quoted(text: str) -> str:
+    """As a string in Hydra's grammar."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), text) + "'"
+
+
+def _merged(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        is_group = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if is_group else value
+    return merged
+
+
+def _resolved(values: dict[str, Any]) -> dict[str, Any]:
+    """With `${key}` replaced. `${uid:}` is drawn once, so that all its uses agree."""
+    uid = f"{socket.gethostname().partition('.')[0]}-{os.getpid()}-{coolname.generate_slug(2)}"
+    values = {k: v.replace("${uid:}", uid) if isinstance(v, str) else v for k, v in values.items()}
+    try:
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
+    except OmegaConfBaseException as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(
+            f"Cannot work out {error.full_key}: {cause}. For a literal '${{', write '\\${{'."
+        ) from error
+    return dict(resolved)

@@ -1,0 +1,120 @@
+"""Every key, as the union of the components' own dataclasses."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from elasticrl.algorithms.config import ActorCriticConfig, OptimizerConfig
+from elasticrl.cluster.address import parse_address
+from elasticrl.cluster.config import ClusterConfig
+from elasticrl.envs.config import EnvConfig
+from elasticrl.errors import UserError
+from elasticrl.models.config import ModelConfig, WarmStartConfig
+from elasticrl.nethack.cloning.config import CloningConfig
+from elasticrl.nethack.config import NetHackConfig
+from elasticrl.nethack.dataset.config import DatasetConfig
+from elasticrl.reporting.config import ReportingConfig
+from elasticrl.training.config import CheckpointConfig, PeerConfig
+
+NETHACK_ARCHITECTURE = (
+    "crop_dim",
+    "pixel_size",
+    "legacy_reverse_video",
+    "use_prev_action",
+    "cdgpt5_xxl_decoder",
+    "cdgpt5_xxl_policy",
+    "num_transformer_layers",
+    "num_attention_heads",
+    "high_level_model",
+    "low_level_model",
+)
+
+
+@dataclass
+class UnusedConfig:
+    """Keys of hihack's config that its own trainer never reads. They do nothing here either."""
+
+    #: A label for the logged config.
+    exp_point: str = "point-A"
+    #: A label for the logged config.
+    exp_set: str = "experiment-set"
+    #: Not used.
+    dataset_reset: int = 0
+    #: Not used: see `rms_reward_norm`.
+    normalize_reward: bool = False
+    #: Not used: the optimizer is Adam.
+    rms_alpha: float = 0.99
+    #: Not used.
+    rms_epsilon: float = 1e-6
+    #: Not used.
+    rms_momentum: float = 0.0
+
+    def check(self) -> None:
+        """Any value will do."""
+
+
+@dataclass
+class Config(
+    UnusedConfig,
+    DatasetConfig,
+    CloningConfig,
+    NetHackConfig,
+    WarmStartConfig,
+    ModelConfig,
+    ActorCriticConfig,
+    OptimizerConfig,
+    CheckpointConfig,
+    PeerConfig,
+    ClusterConfig,
+    ReportingConfig,
+):
+    env: EnvConfig = field(default_factory=EnvConfig)
+
+    def check(self) -> None:
+        for component in Config.__bases__:
+            component.check(self)  # type: ignore[attr-defined]
+        self.env.check()
+        if self.connect is not None:
+            parse_address(self.connect)
+        if self.virtual_batch_exact and self.virtual_batch_size % self.batch_size:
+            raise UserError(
+                f"With virtual_batch_exact, virtual_batch_size ({self.virtual_batch_size}) must be "
+                f"a multiple of batch_size ({self.batch_size})."
+            )
+        if self.num_actor_cpus != "auto" and self.num_actor_cpus > self.actor_batch_size:
+            raise UserError(
+                f"num_actor_cpus ({self.num_actor_cpus}) is more than the {self.actor_batch_size} "
+                "environments that they would share. Lower it, or raise actor_batch_size."
+            )
+
+    def to_flags(self) -> dict[str, Any]:
+        """Plain data, as a checkpoint stores it."""
+        return dataclasses.asdict(self)
+
+    def update_settings(self) -> dict[str, Any]:
+        """What shapes an update, and so must be the same on every peer of a group."""
+        shared = (OptimizerConfig, ActorCriticConfig, ModelConfig, NetHackConfig, CloningConfig)
+        keys = {each.name for component in shared for each in dataclasses.fields(component)}
+        keys -= {key for key in keys if "path" in key} | {"micro_batch_size", "plain_model"}
+        keys |= {"virtual_batch_size", "virtual_batch_exact", "max_gradient_lag"}
+        keys -= {"cloning_env_steps", "holdout_interval"}
+        if self.supervised_loss:
+            keys |= {"ttyrec_batch_size", "ttyrec_unroll_length", "dataset_holdout"}
+        if not (self.virtual_batch_exact or self.supervised_loss):
+            keys.remove("batch_size")  # gradients are weighted, so peers may differ in size
+        settings = {key: getattr(self, key) for key in sorted(keys)}
+        return settings | {
+            "env.name": self.env.name,
+            "env.max_episode_steps": self.env.max_episode_steps,
+        }
+
+    def architecture(self) -> dict[str, Any]:
+        """What builds the model: the settings that a warm start takes from its checkpoint."""
+        keys = [each.name for each in dataclasses.fields(ModelConfig)] + list(NETHACK_ARCHITECTURE)
+        return {key: getattr(self, key) for key in keys}
+
+    def unused_keys_set(self) -> list[str]:
+        """Those that were given another value, as if they did something."""
+        fields = dataclasses.fields(UnusedConfig)
+        changed = (each.name for each in fields if getattr(self, each.name) != each.default)
+        return [name for name in changed if not name.startswith("exp_")]

@@ -1,0 +1,158 @@
+"""Starts one peer from its config, runs it, and leaves nothing behind."""
+
+import logging
+import zlib
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from elasticrl import vtrace
+from elasticrl.algorithms.optimizer import arithmetic_fingerprint
+from elasticrl.assembly import Assembly, assemble
+from elasticrl.cluster import Progress
+from elasticrl.config import Config
+from elasticrl.envs import EnvPool
+from elasticrl.reporting.outputs import open_sinks
+from elasticrl.reporting.run_directory import RunDirectory
+from elasticrl.reporting.text_log import FileHandler, ScreenHandler, logging_to
+from elasticrl.signals import StopRequest
+from elasticrl.training import checkpoints, resources
+from elasticrl.training.actor import Actor
+from elasticrl.training.archivist import Archivist
+from elasticrl.training.joining import announce_savedir, open_group
+from elasticrl.training.learner import Learner
+from elasticrl.training.monitor import Monitor
+from elasticrl.training.peer import Peer
+from elasticrl.training.replica import progress_of
+
+log = logging.getLogger(__name__)
+
+
+def run_peer(config: Config, stop: StopRequest) -> bool:
+    """Train until the run is finished (True) or `stop` is set (False)."""
+    with ExitStack() as stack:
+        stack.enter_context(logging_to(ScreenHandler(), config.log_fmt))
+        resources.keep_freed_memory()
+        torch.set_num_threads(1)  # so that the first weights do not depend on the machine's size
+        device = resources.choose_device(config.device)
+        resumed = checkpoints.load_newest(Path(config.savedir))
+        progress = progress_of(resumed[1]) if resumed else None
+        if progress and progress.steps >= config.total_steps:
+            log.info(
+                "The run in %s is already finished, with %s steps. To go on, raise total_steps; "
+                "to start afresh, choose another group or savedir.",
+                *(config.savedir, f"{progress.steps:,}"),
+            )
+            return True
+
+        directory = RunDirectory(config)
+        directory.create()
+        stack.enter_context(logging_to(FileHandler(directory.localdir), config.log_fmt))
+        assembly = assemble(config, resumed, device)
+        if resumed and progress:
+            log.info(
+                "Resumed version %d (%d steps) from %s",
+                progress.version,
+                progress.steps,
+                resumed[0],
+            )
+        del resumed
+        peer = _make_peer(stack, assembly, directory, progress, stop)
+        if peer.join():
+            announce_savedir(peer.group, peer.accumulator, config.savedir)
+            _train(stack, peer, assembly)
+        peer.leave()
+        _say_goodbye(peer)
+        return peer.finished
+
+
+def _make_peer(
+    stack: ExitStack,
+    assembly: Assembly,
+    directory: RunDirectory,
+    progress: Progress | None,
+    stop: StopRequest,
+) -> Peer:
+    config, _, replica = assembly
+    model, device, flags = replica.runner.model, replica.runner.device, config.to_flags()
+    size = sum(parameter.numel() for parameter in model.parameters())
+    directory.describe_peer(flags=flags, model_numel=size)
+    log.info(
+        "Peer %s trains %s (%s parameters) on %s. Device: %s. V-trace: %s. Saving to %s",
+        *(config.local_name, config.model, f"{size:,}", config.env.name),
+        *(device, vtrace.implementation(device), config.savedir),
+    )
+    if unused := config.unused_keys_set():
+        log.warning("These keys do nothing, here as in hihack: %s.", ", ".join(unused))
+
+    group, accumulator = open_group(stack, config, config, model)
+    accumulator.set_settings(config.update_settings())
+    accumulator.set_arithmetic(arithmetic_fingerprint(device))
+    accumulator.set_checksum_tensors(replica.algorithm.replicated_tensors)
+    if progress:
+        accumulator.set_progress(progress)
+    sinks = stack.enter_context(open_sinks(config, flags, directory))
+    monitor = Monitor(replica, group, accumulator, sinks, config)
+    archivist = Archivist(directory, replica, accumulator, config, flags)
+    return Peer(
+        group, accumulator, replica, monitor, archivist, directory, stop, config.total_steps
+    )
+
+
+def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
+    """Environments start only now, so that a peer that is refused has started none."""
+    if peer.finished:
+        return
+    config, task, replica = assembly
+    runner, algorithm = replica.runner, replica.algorithm
+    size = sum(parameter.numel() for parameter in runner.model.parameters())
+    plan = resources.plan_cores(config, resources.available_cores(), runner.device, size)
+    torch.set_num_threads(plan.threads)
+    env_seed, action_seed, learner_seed = _seeds(config, peer)
+    torch.manual_seed(learner_seed)
+
+    stack.enter_context(closing(algorithm)).start([learner_seed])
+    actor = None
+    if algorithm.needs_environments:
+        pool = EnvPool(
+            task.create_env,
+            plan.workers,
+            config.actor_batch_size,
+            config.num_actor_batches,
+            seed=env_seed,
+            step_timeout=config.env.step_timeout,
+            observation_keys=runner.observation_keys,
+            vectorized=task.vectorized,
+        )
+        actor = Actor(stack.enter_context(pool), runner, config, action_seed, algorithm.observe)
+    learner = Learner(
+        algorithm,
+        peer.accumulator,
+        actor,
+        peer.stopwatch,
+        overlap_acting=plan.overlap_acting,
+        should_stop=lambda: bool(peer.stop),
+    )
+    peer.train(actor, stack.enter_context(closing(learner)))
+
+
+def _seeds(config: Config, peer: Peer) -> list[int]:
+    """A stream of its own for each restart and each peer, which a lone peer can repeat."""
+    entropy = None
+    if config.seed is not None:
+        is_alone = len(peer.group.members()) == 1
+        name = 0 if is_alone else zlib.crc32(config.local_name.encode(errors="replace"))
+        entropy = [config.seed, peer.directory.launches(), peer.replica.trained_steps, name]
+    return [int(word) for word in np.random.SeedSequence(entropy).generate_state(3)]
+
+
+def _say_goodbye(peer: Peer) -> None:
+    steps, seconds = peer.replica.trained_steps, peer.replica.books.train_time
+    if peer.finished:
+        log.info("Finished: %s steps in %.1f s of training.", f"{steps:,}", seconds)
+    elif peer.stop.signal:
+        log.info(
+            "Left on %s at %s steps. The same command resumes.", peer.stop.signal.name, f"{steps:,}"
+        )

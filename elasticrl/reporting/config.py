@@ -1,0 +1,38 @@
+"""Settings of a run's name, folder and logs."""
+
+import logging
+from dataclasses import dataclass
+
+from elasticrl.errors import UserError, require_positive
+
+
+@dataclass
+class ReportingConfig:
+    #: With `entity` and `group`, names the run. Peers that share the three train together.
+    project: str = "elasticrl"
+    #: The run's own name. It defaults to the config's name.
+    group: str = "nethack"
+    #: The wandb user or team.
+    entity: str | None = None
+    #: Where checkpoints and logs go, and where a run resumes from.
+    savedir: str = "runs/${project}/${group}"
+    #: This peer's name. `${uid:}` is the host, the process id and two random words.
+    local_name: str = "${uid:}"
+    #: This peer's own folder.
+    localdir: str = "${savedir}/peers/${local_name}"
+    #: The format of the text log's lines, for Python's `logging`.
+    log_fmt: str = "[%(asctime)s %(levelname)s] %(message)s"
+    #: Seconds between rows of metrics.
+    log_interval: float = 20.0
+    #: Add a line to `metrics.jsonl` for every update, with its lineage and contributors.
+    audit: bool = False
+
+    def check(self) -> None:
+        require_positive(self, "log_interval")
+        for key in ("project", "group", "savedir", "local_name", "localdir"):
+            if not getattr(self, key):
+                raise UserError(f"{key} must not be empty.")
+        try:
+            logging.Formatter(self.log_fmt).format(logging.makeLogRecord({}))
+        except (ValueError, TypeError) as error:
+            raise UserError(f"log_fmt is not a format for Python's logging: {error}.") from error

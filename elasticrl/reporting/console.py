@@ -1,0 +1,35 @@
+"""Progress for people: a live line on a terminal, and plain lines everywhere."""
+
+import logging
+
+from elasticrl.reporting.sink import Row, Sink
+
+log = logging.getLogger(__name__)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def summary(row: Row, total_steps: int) -> str:
+    steps, rate = row["global/env_train_steps"], row["global/SPS"]
+    parts = [f"{steps:,} steps ({steps / total_steps:.1%})", f"{rate:,.0f} steps/s"]
+    if (mean_return := row["global/mean_episode_return"]) is not None:
+        parts.append(f"return {mean_return:.4g}")
+    if (accuracy := row.get("global/action_accuracy")) is not None:
+        parts.append(f"action accuracy {accuracy:.1%}")
+    parts += [f"version {row['model_version']}", f"peers {row['num_peers']}"]
+    if rate and steps < total_steps:
+        parts.append(f"{duration((total_steps - steps) / rate)} left")
+    return ", ".join(parts)
+
+
+class PlainLines(Sink):
+    def __init__(self, total_steps: int) -> None:
+        self._total_steps = total_steps
+
+    def write(self, row: Row) -> None:
+        log.info("%s", summary(row, self._total_steps))

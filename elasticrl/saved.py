@@ -1,0 +1,122 @@
+"""Trained agents, brought back from their checkpoints."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from elasticrl.catalog import Task, build_model, find_task
+from elasticrl.config import Config, from_flags
+from elasticrl.envs import EnvPool
+from elasticrl.errors import UserError
+from elasticrl.models.contract import Model
+from elasticrl.models.runner import Runner
+from elasticrl.training.evaluation import play_episodes
+from elasticrl.training.resources import available_cores
+from elasticrl.training.stepping import Stepper
+from elasticrl.weights import Checkpoint, misfit, read_checkpoint
+
+MOST_ENVIRONMENTS = 32
+PathLike = str | os.PathLike[str]
+Player = Callable[[dict[str, np.ndarray], float, bool], np.ndarray | int]
+
+
+@dataclasses.dataclass
+class Agent:
+    config: Config
+    task: Task
+    model: Model
+
+    def runner(self, device: torch.device) -> Runner:
+        return Runner(self.model, self.task.observations, self.task.actions, device)
+
+    def evaluate(
+        self,
+        episodes: int,
+        *,
+        device: torch.device | str = "cpu",
+        seed: int | None = None,
+        greedy: bool = False,
+        on_episode: Callable[[float], None] = lambda _: None,
+    ) -> list[float]:
+        """Raw returns. With a `seed` they repeat, however many cores there are."""
+        runner = self.runner(torch.device(device))
+        size = min(episodes, MOST_ENVIRONMENTS)
+        workers = min(size, max(1, available_cores() - 1)) if self.config.num_actor_cpus else 0
+        with EnvPool(
+            self.task.create_env,
+            min(workers, 1) if self.task.vectorized else workers,
+            size,
+            1,
+            seed=None if seed is None else seed % 2**63,
+            step_timeout=self.config.env.step_timeout,
+            observation_keys=runner.observation_keys,
+            vectorized=self.task.vectorized,
+        ) as pool:
+            generator = None if greedy else _generator(seed, runner.device)
+            return play_episodes(pool, runner, episodes, generator, on_episode)
+
+    def player(self, seed: int | None = None, greedy: bool = False) -> Player:
+        """Plays one environment: (observation, reward, is it an episode's first?) to an action."""
+        runner = self.runner(torch.device("cpu"))
+        stepper = Stepper(
+            runner, self.task.actions, 1, None if greedy else _generator(seed, runner.device)
+        )
+
+        @torch.no_grad()
+        def play(
+            observation: dict[str, np.ndarray], reward: float, first: bool
+        ) -> np.ndarray | int:
+            batch = {key: np.asarray(value)[None] for key, value in observation.items()}
+            frame = stepper.step(batch, np.array([reward], np.float32), np.array([first]))
+            action = frame["action"][0, 0]
+            return action.numpy() if action.dim() else int(action)
+
+        return play
+
+
+def _generator(seed: int | None, device: torch.device) -> torch.Generator:
+    generator = torch.Generator(device)
+    return generator.manual_seed(generator.seed() if seed is None else seed % 2**63)
+
+
+def load_agent(path: PathLike, overrides: Sequence[str] = ()) -> Agent:
+    """`overrides` are `key=value` changes to the settings that it was trained with."""
+    checkpoint = read_checkpoint(path)
+    config = config_of(checkpoint, overrides)
+    config.check()
+    task = find_task(config)
+    model = build_model(without_sources(config), task)
+    load_weights(model, checkpoint, path)
+    return Agent(config, task, model.eval())
+
+
+def load_model(path: PathLike) -> Model:
+    """A checkpoint's model, on the CPU and ready to call: `model(inputs, state)`."""
+    return load_agent(path).model
+
+
+def config_of(checkpoint: Checkpoint, overrides: Sequence[str] = ()) -> Config:
+    """The settings that describe a checkpoint's weights."""
+    flags = checkpoint["flags"]
+    if not checkpoint["format"]:
+        from elasticrl.nethack.models.hihack import infer_flags
+
+        flags = flags | infer_flags(checkpoint["learner_state"]["model"], flags)
+    return from_flags(flags, overrides)
+
+
+def without_sources(config: Config) -> Config:
+    """For a model whose weights are about to be loaded whole, and need no other file."""
+    return dataclasses.replace(
+        config, path_to_pt_high_level_model=None, path_to_pt_low_level_model=None
+    )
+
+
+def load_weights(model: Model, checkpoint: Checkpoint, path: PathLike, cure: str = "") -> None:
+    weights = checkpoint["learner_state"]["model"]
+    if reason := misfit(model, weights):
+        raise UserError(f"{path} does not fit this model: {reason}. {cure}".strip())
+    model.load_state_dict(weights)

@@ -1,0 +1,135 @@
+"""Decides which checkpoints are written, and when."""
+
+import io
+import logging
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from elasticrl.cluster import Accumulator
+from elasticrl.errors import RunError, UserError
+from elasticrl.reporting.run_directory import RunDirectory
+from elasticrl.training import checkpoints
+from elasticrl.training.config import CheckpointConfig
+from elasticrl.training.replica import Replica, progress_of
+from elasticrl.weights import FORMAT
+
+log = logging.getLogger(__name__)
+
+
+class Archivist:
+    def __init__(
+        self,
+        directory: RunDirectory,
+        replica: Replica,
+        accumulator: Accumulator,
+        config: CheckpointConfig,
+        flags: dict[str, Any],
+    ) -> None:
+        self.latest = directory.savedir / checkpoints.LATEST
+        self._savedir = directory.savedir
+        self._localdir = directory.localdir
+        self._replica = replica
+        self._accumulator = accumulator
+        self._config = config
+        self._flags = flags
+        self._last_attempt = time.monotonic()
+        self._best_metrics = {
+            "best_checkpoint.tar": config.best_metric,
+            "best_msdrr_checkpoint.tar": "mean_square_discounted_running_reward",
+        }
+        self._bests = dict.fromkeys(self._best_metrics, -math.inf)
+
+    def save_if_due(self) -> None:
+        """A failure is reported and training goes on, since space may be freed in time."""
+        if time.monotonic() - self._last_attempt >= self._config.checkpoint_interval:
+            try:
+                self._save()
+            except OSError as error:
+                log.error("%s Training goes on, and saving will be tried again.", self._why(error))
+            self._last_attempt = time.monotonic()
+
+    def save_last(self) -> None:
+        try:
+            self._save()
+        except OSError as error:
+            raise UserError(self._why(error)) from error
+
+    def save_if_best(self, row: Mapping[str, Any]) -> None:
+        """The record to beat is in the file itself, so it outlives restarts and leaders."""
+        for name, metric in self._best_metrics.items():
+            score = row.get(f"global/{metric}")
+            if score is None or score <= self._bests[name]:
+                continue
+            self._bests[name] = score
+            try:
+                self._save_best(self._savedir / name, metric, score)
+            except OSError as error:
+                log.error("%s", self._why(error))
+
+    def _save_best(self, path: Path, metric: str, score: float) -> None:
+        def is_superseded() -> bool:
+            header = checkpoints.read_header(path)
+            record = header["learner_state"].get("best", {}) if header else {}
+            return bool(record.get(metric, -math.inf) >= score)
+
+        if not is_superseded():
+            checkpoints.write_fenced(path, self._serialise(best={metric: score}), is_superseded)
+
+    def _save(self) -> None:
+        progress, books = self._accumulator.progress(), self._replica.books
+        if not progress.version or self._is_superseded():
+            return
+        history = checkpoints.history_files(self._savedir)
+        keep = self._config.checkpoint_history_keep
+        age = books.train_time - books.last_checkpoint_history
+        history_is_due = keep and (not history or age >= self._config.checkpoint_history_interval)
+        books.last_checkpoint = books.train_time
+        if history_is_due:
+            books.last_checkpoint_history = books.train_time
+
+        data = self._serialise()
+        if not checkpoints.write_fenced(self.latest, data, self._is_superseded):
+            return
+        log.info("Saved version %d (%d steps) to %s", progress.version, progress.steps, self.latest)
+        if history_is_due:
+            path = self._savedir / f"checkpoint_v{progress.version}.tar"
+            checkpoints.write_fenced(path, data, path.exists)
+            abandoned = self._savedir.glob("checkpoint_v*.tar.tmp.*")
+            for old in (*checkpoints.history_files(self._savedir)[:-keep], *abandoned):
+                old.unlink(missing_ok=True)
+
+    def _is_superseded(self) -> bool:
+        if (header := checkpoints.read_header(self.latest)) is None:
+            return False
+        own, saved = self._accumulator.progress(), progress_of(header)
+        if saved.run_id != own.run_id and saved.steps:
+            refuge = self._localdir / checkpoints.LATEST
+            checkpoints.write_fenced(refuge, self._serialise(), lambda: False)
+            raise UserError(
+                f"Another run is saving to {self._savedir}, so this one was saved to {refuge}. "
+                "Give each run its own savedir or group, or join them with connect=HOST:PORT."
+            )
+        return (saved.steps, saved.version) >= (own.steps, own.version)
+
+    def _serialise(self, **extra: Any) -> memoryview:
+        state = self._replica.learner_state(self._accumulator.progress()) | extra
+        if not all(each.isfinite().all() for each in self._replica.runner.model.parameters()):
+            raise RunError(
+                f"The weights are no longer finite, so {self.latest} was left as it was. "
+                "Resume from it with a lower adam_learning_rate."
+            )
+        # Into memory first: torch reports a full disk as an assertion deep in its zip writer.
+        buffer = io.BytesIO()
+        torch.save({"format": FORMAT, "learner_state": state, "flags": self._flags}, buffer)
+        return buffer.getbuffer()
+
+    def _why(self, error: OSError) -> str:
+        return (
+            f"Cannot write a checkpoint in {self._savedir}: {error.strerror or error}. "
+            "Those already there are intact. Free some space, or choose another savedir."
+        )

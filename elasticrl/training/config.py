@@ -1,0 +1,53 @@
+"""Settings of one peer: how it acts, what it computes on, and what it saves."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from elasticrl.errors import UserError, require_positive
+
+
+@dataclass
+class PeerConfig:
+    #: Makes a lone peer's run repeat bit for bit. Null draws one.
+    seed: int | None = None
+    #: `auto` (this job's GPU, if it has one), `cpu`, `cuda` or `cuda:N`.
+    device: str = "auto"
+    #: Run the model in bfloat16 where that is safe. Weights and gradients stay in float32.
+    autocast: bool = False
+    #: Pass the learner's model through `torch.compile`.
+    compile: bool = False
+    #: Environments that are stepped together.
+    actor_batch_size: int = 64
+    #: Such batches. With two, one steps while the model acts in the other.
+    num_actor_batches: int = 2
+    #: Worker processes for the environments. With 0 they run in the peer, which is fastest for
+    #: cheap ones, but a hang or a segfault is then fatal. `auto` goes by the CPU affinity.
+    num_actor_cpus: int | Literal["auto"] = "auto"
+    #: Threads for the learner's arithmetic. `auto` takes the cores that nothing else uses.
+    num_threads: int | Literal["auto"] = "auto"
+    #: Act on a second thread while a gradient is computed. `auto` does so for a large model when
+    #: there are two cores or more. It adds one update of policy lag.
+    overlap_acting: bool | Literal["auto"] = "auto"
+
+    def check(self) -> None:
+        require_positive(self, "actor_batch_size", "num_actor_batches", "num_threads")
+        require_positive(self, "num_actor_cpus", "seed", or_zero=True)
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise UserError(f"device must be auto, cpu, cuda or cuda:N, not '{self.device}'.")
+
+
+@dataclass
+class CheckpointConfig:
+    #: Seconds between the leader's writes of `checkpoint.tar`.
+    checkpoint_interval: float = 300.0
+    #: Seconds of training between the `checkpoint_v<N>.tar` files that are kept beside it.
+    checkpoint_history_interval: float = 600.0
+    #: How many of those are kept. They are what a damaged `checkpoint.tar` falls back on.
+    checkpoint_history_keep: int = 5
+    #: The global statistic whose highest value over a log interval earns `best_checkpoint.tar`.
+    best_metric: str = "mean_episode_return"
+
+    def check(self) -> None:
+        require_positive(self, "checkpoint_interval", "checkpoint_history_interval")
+        require_positive(self, "checkpoint_history_keep", or_zero=True)

@@ -1,0 +1,127 @@
+"""Turns the statistics into a row of metrics every log interval."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from elasticrl.cluster import Accumulator, Group, Update
+from elasticrl.reporting.config import ReportingConfig
+from elasticrl.reporting.sink import Row, Sink
+from elasticrl.stats import RUNNING, STANDARD, TOTALS, Statistics
+from elasticrl.training.replica import Replica
+from elasticrl.training.timing import ADVICE, PHASES, Stopwatch
+
+log = logging.getLogger(__name__)
+
+SECONDS_BEFORE_ADVICE = 15.0
+SECONDS_BETWEEN_GLANCES = 0.5
+
+
+class Monitor:
+    def __init__(
+        self,
+        replica: Replica,
+        group: Group,
+        accumulator: Accumulator,
+        sinks: Sequence[Sink],
+        config: ReportingConfig,
+    ) -> None:
+        self._stopwatches: Sequence[Stopwatch] = ()
+        self._replica = replica
+        self._group = group
+        self._accumulator = accumulator
+        self._sinks = sinks
+        self._config = config
+        self._local = Statistics()
+        self._recent = {"local": Statistics(), "global": Statistics()}
+        self._recent_seconds: Counter[str] = Counter()
+        self._unjudged_seconds: Counter[str] = Counter()
+        self._bottleneck: str | None = None
+        self._interval_start = self._last_glance = time.monotonic()
+
+    def begin(self, stopwatches: Sequence[Stopwatch]) -> None:
+        """Start the first interval: start-up is no part of any rate."""
+        self._stopwatches = stopwatches
+        self._interval_start = time.monotonic()
+
+    def record_local(self, delta: Statistics) -> None:
+        self._local.merge(delta)
+        self._recent["local"].merge(delta)
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._interval_start >= self._config.log_interval
+
+    def report(self) -> Row:
+        """Write the interval's row, and begin the next interval."""
+        row = self._row()
+        for sink in self._sinks:
+            sink.write(row)
+        self._advise()
+        self._group.set_info({"savedir": self._config.savedir, "rate": row["local/SPS"]})
+        self._recent = {"local": Statistics(), "global": Statistics()}
+        self._recent_seconds.clear()
+        self._interval_start = time.monotonic()
+        return row
+
+    def glance_if_due(self) -> None:
+        """Show the interval so far to those who watch the run live."""
+        if time.monotonic() - self._last_glance < SECONDS_BETWEEN_GLANCES:
+            return
+        self._last_glance = time.monotonic()
+        if live := [sink for sink in self._sinks if sink.is_live]:
+            row = self._row()
+            for sink in live:
+                sink.glance(row)
+
+    def audit(self, update: Update) -> None:
+        if not self._config.audit:
+            return
+        row = self._row() | {
+            "lineage": update.lineage,
+            "contributors": list(update.contributors),
+            "contribution_ids": list(update.contribution_ids),
+            "samples": update.samples,
+            "steps": update.steps,
+        }
+        for sink in self._sinks:
+            sink.audit(row)
+
+    def _row(self) -> Row:
+        committed, about_updates = self._replica.take_recent()
+        self._recent["global"].merge(committed)
+        self.record_local(about_updates)
+        for stopwatch in self._stopwatches:
+            self._recent_seconds.update(stopwatch.take())
+
+        elapsed = max(time.monotonic() - self._interval_start, 1e-9)
+        row: Row = {
+            "time": time.time(),
+            "model_version": self._accumulator.model_version(),
+            "num_peers": len(self._group.members()),
+            "is_leader": self._accumulator.is_leader(),
+            "checksum": self._accumulator.checksum(),
+        }
+        for scope, overall in (("local", self._local), ("global", self._replica.statistics)):
+            recent = self._recent[scope]
+            for name in dict.fromkeys([*STANDARD, *overall.moments]):
+                source = overall if name in TOTALS or name in RUNNING else recent
+                row[f"{scope}/{name}"] = source.value(name)
+            row[f"{scope}/SPS"] = recent.total("env_train_steps") / elapsed
+        return row | {f"time/{phase}": self._recent_seconds[phase] / elapsed for phase in PHASES}
+
+    def _advise(self) -> None:
+        """Name the phase that limits this peer, when that is new."""
+        seconds = self._unjudged_seconds
+        seconds.update(self._recent_seconds)
+        if seconds.total() < SECONDS_BEFORE_ADVICE:
+            return
+        phase = max(PHASES, key=seconds.__getitem__)
+        # A clear lead is needed to change the verdict, or two close phases would fill the log.
+        if self._bottleneck is None or seconds[phase] > 1.5 * seconds[self._bottleneck]:
+            share = 100 * seconds[phase] / seconds.total()
+            log.info(
+                "Most time goes to %s (%.0f%%). To go faster, %s.", phase, share, ADVICE[phase]
+            )
+            self._bottleneck = phase
+        seconds.clear()

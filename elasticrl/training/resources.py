@@ -1,0 +1,71 @@
+"""Fits a peer to its machine: the device, the cores and the allocator."""
+
+import ctypes
+import os
+import platform
+from typing import NamedTuple
+
+import torch
+
+from elasticrl.errors import UserError
+from elasticrl.training.config import PeerConfig
+
+# Below this, two threads lose more to the GIL than they gain.
+SMALLEST_MODEL_WORTH_A_THREAD = 1_000_000
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+
+
+class CorePlan(NamedTuple):
+    workers: int
+    threads: int
+    overlap_acting: bool
+
+
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def choose_device(name: str) -> torch.device:
+    gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    if not gpus:
+        raise UserError(f"device={name}, but torch sees no GPU. Use device=cpu or device=auto.")
+    # The tasks of one srun may all see all of the node's GPUs.
+    own = int(os.environ.get("SLURM_LOCALID", "0")) % gpus
+    index = int(name.partition(":")[2] or own)
+    if index >= gpus:
+        raise UserError(f"device={name}, but torch sees only {gpus} GPU(s). Use device=auto.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def plan_cores(config: PeerConfig, cores: int, device: torch.device, model_size: int) -> CorePlan:
+    """Resolve the settings that are `auto`. A thread pool collapses if it has to share cores."""
+    on_cpu = device.type == "cpu"
+    workers = config.num_actor_cpus
+    if workers == "auto":
+        workers = min(max(1, cores // 4 if on_cpu else cores - 1), config.actor_batch_size)
+    overlap = config.overlap_acting
+    if overlap == "auto":
+        overlap = cores > 1 and model_size >= SMALLEST_MODEL_WORTH_A_THREAD
+    threads = config.num_threads
+    if threads == "auto":
+        worth_threads = on_cpu and model_size >= SMALLEST_MODEL_WORTH_A_THREAD
+        threads = max(1, cores - workers - overlap) if worth_threads else 1
+    return CorePlan(workers, threads, overlap)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large blocks, whose pages every batch would fault in again.
+
+    Anyone who sets glibc's own variables has chosen otherwise.
+    """
+    if platform.libc_ver()[0] != "glibc" or any(key.startswith("MALLOC_") for key in os.environ):
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(M_MMAP_MAX, 0)
+    mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    mallopt(M_ARENA_MAX, 1)  # other arenas map large blocks whatever the settings above say

@@ -1,0 +1,70 @@
+"""Feeds a batch of environments to a model, frame by frame. Training and evaluation share it."""
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from elasticrl.models.contract import State, Tensors
+from elasticrl.models.runner import Runner
+
+
+class Stepper:
+    """Holds what the model carries from one frame to the next. Call it with gradients off."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        actions: spaces.Space,
+        batch_size: int,
+        generator: torch.Generator | None,
+    ) -> None:
+        """Actions are drawn with `generator`; without one, the likeliest is taken."""
+        self._runner = runner
+        self._generator = generator
+        self.state: State = runner.model.initial_state(batch_size)
+        dtype = torch.float32 if isinstance(actions, spaces.Box) else torch.int64
+        shape = (1, batch_size, *(actions.shape or ()))
+        self.action = torch.zeros(shape, dtype=dtype, device=runner.device)
+
+    def step(
+        self, observation: dict[str, np.ndarray], reward: np.ndarray, done: np.ndarray
+    ) -> Tensors:
+        """Arrays `[B, ...]` to the model's inputs and outputs and the `action`, `[1, B, ...]`."""
+        frame = self._inputs(observation, reward, done, self.action)
+        outputs, self.state = self._runner.act(frame, self.state)
+        logits, distribution = outputs["policy_logits"], self._runner.distribution
+        if self._generator is None:
+            self.action = distribution.mode(logits)
+        else:
+            self.action = distribution.sample(logits, self._generator)
+        frame.update(policy_logits=logits, baseline=outputs["baseline"], action=self.action)
+        return frame
+
+    def values_of(
+        self, observation: dict[str, np.ndarray], reward: np.ndarray, rows: np.ndarray
+    ) -> Tensor:
+        """`[1, B]`: the baseline if `rows` went on to `observation`, and 0 in the other rows."""
+        index = self._runner.upload(rows)
+        chosen = {key: observation[key][rows] for key in self._runner.observation_keys}
+        going_on = np.zeros(len(rows), dtype=bool)
+        inputs = self._inputs(chosen, reward[rows], going_on, self.action[:, index])
+        outputs, _ = self._runner.act(inputs, tuple(part[:, index] for part in self.state))
+        return (
+            outputs["baseline"].new_zeros(1, len(reward)).index_copy(1, index, outputs["baseline"])
+        )
+
+    def clear_non_finite_memory(self) -> None:
+        self.state = tuple(part.nan_to_num(0, 0, 0) for part in self.state)
+
+    def _inputs(
+        self,
+        observation: dict[str, np.ndarray],
+        reward: np.ndarray,
+        done: np.ndarray,
+        prev_action: Tensor,
+    ) -> Tensors:
+        upload = self._runner.upload
+        inputs = {key: upload(observation[key][None]) for key in self._runner.observation_keys}
+        inputs.update(reward=upload(reward[None]), done=upload(done[None]), prev_action=prev_action)
+        return inputs

@@ -1,0 +1,38 @@
+"""Where a peer's time goes."""
+
+import time
+from collections import Counter
+from types import MappingProxyType
+
+ADVICE = MappingProxyType(
+    {
+        "environments": "raise num_actor_cpus, and keep num_actor_batches at 2 or more",
+        "acting": "raise actor_batch_size, or set overlap_acting=true",
+        "learning": "add peers, raise num_threads or batch_size, or use a GPU",
+        "reducing": "raise virtual_batch_size and batch_size, so that updates are fewer",
+        "waiting": "the group or the network is the slow side; raise batch_size",
+    }
+)
+PHASES = tuple(ADVICE)
+
+
+class Stopwatch:
+    """Charges each stretch of one thread's time to a phase."""
+
+    def __init__(self) -> None:
+        self._seconds: Counter[str] = Counter()
+        self.skip()
+
+    def skip(self) -> None:
+        """The time since the last lap is nobody's."""
+        self._last = time.perf_counter()
+
+    def lap(self, phase: str) -> None:
+        now = time.perf_counter()
+        self._seconds[phase] += now - self._last  # type: ignore[assignment]
+        self._last = now
+
+    def take(self) -> Counter[str]:
+        """Seconds by phase since the last call."""
+        seconds, self._seconds = self._seconds, Counter()
+        return seconds

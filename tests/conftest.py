@@ -1,0 +1,18 @@
+import os
+
+import pytest
+
+# Before torch loads: tests share two cores with the processes that they start.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["WANDB_MODE"] = "offline"
+# So that no test reads or makes the user's own token.
+os.environ["ELASTICRL_TOKEN"] = "token-for-tests"
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """Real brokers and peers, working in a temporary folder."""
+    from tests.integration.lab import Lab
+
+    with Lab(tmp_path) as lab:
+        yield lab
