@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 import inspect
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,6 +21,8 @@ from elasticrl.envs.builder import Recipe, summary
 from elasticrl.envs.config import EnvConfig
 from elasticrl.envs.host import Host
 from elasticrl.errors import RunError, UserError, suggestion
+
+_TAKEN_BY_MAKE = ("max_episode_steps", "disable_env_checker")
 
 
 def gymnasium_factory(config: EnvConfig) -> Callable[..., Any]:
@@ -74,6 +75,7 @@ def find_spec(name: str, module: str = "") -> EnvSpec:
 def build_with_kwargs(name: str, build: Callable[[], Any], creator: Any, kwargs: dict) -> Any:
     """`build()`, with a UserError for what the user's settings or installation made it raise."""
     try:
+        _check_names(name, creator, kwargs)
         return build()
     except RunError:
         raise
@@ -82,25 +84,26 @@ def build_with_kwargs(name: str, build: Callable[[], Any], creator: Any, kwargs:
     except Exception as error:
         if not kwargs:
             raise
-        unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
-        if unknown and unknown[1] in kwargs:
-            valid = _parameters(creator)
-            raise UserError(
-                f"{name} has no setting env.kwargs.{unknown[1]}.{suggestion(unknown[1], valid)} "
-                f"It takes: {', '.join(valid) or 'none'}."
-            ) from error
         raise UserError(
             f"{name} cannot be built with env.kwargs {kwargs}: {summary(error)}"
         ) from error
 
 
-def _parameters(creator: Any) -> list[str]:
+def _check_names(name: str, creator: Any, kwargs: dict) -> None:
+    """Checked beforehand, since a half-built environment may print a traceback as it is dropped."""
+    if not kwargs:
+        return
     creator = load_env_creator(creator) if isinstance(creator, str) else creator
-    return [
-        name
-        for name, parameter in inspect.signature(creator).parameters.items()
-        if parameter.default is not parameter.empty and name != "num_envs"
-    ]
+    parameters = inspect.signature(creator).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    valid = [key for key in parameters if key != "num_envs"]
+    for key in kwargs:
+        if key not in valid and key not in _TAKEN_BY_MAKE:
+            raise UserError(
+                f"{name} has no setting env.kwargs.{key}.{suggestion(key, valid)} "
+                f"It takes: {', '.join(valid) or 'none'}."
+            )
 
 
 def _make_plain(module: str, spec: EnvSpec, kwargs: dict[str, Any]) -> gymnasium.Env:

@@ -36,7 +36,6 @@ class Single:
 
     def _old_step(self, action: Any) -> Step:
         observation, reward, done, *rest = self._inner.step(action)
-        reward = np.asarray(reward).item()
         if len(rest) == 2 and isinstance(rest[1], Mapping):
             return observation, reward, done, rest[0], rest[1]
         info = rest[0] if rest and isinstance(rest[0], Mapping) else {}
@@ -151,6 +150,14 @@ class OneSlot:
     def step(self, action: Any) -> Step:
         observations, reward, terminated, truncated, info = self._env.step(np.asarray([action]))
         return select(observations, 0), reward[0], terminated[0], truncated[0], info_of(info, 0)
+
+
+def as_reward(reward: Any) -> float:
+    """A reward that came inside an array or a list."""
+    array = np.asarray(reward)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise TypeError(f"A reward must be one number, not {reward!r}.")
+    return float(array.item())
 
 
 def select(observations: Any, rows: int | np.ndarray) -> Any:

@@ -177,7 +177,11 @@ class PlainRunner(Runner):
         ):
             cursor[0] = env_id
             try:
-                observation, rewards[row], terminated, truncated, info = step(action)
+                observation, reward, terminated, truncated, info = step(action)
+                try:
+                    rewards[row] = reward
+                except TypeError:
+                    rewards[row] = protocols.as_reward(reward)
                 if terminated or truncated or clock >= deadline:
                     observation = self._next_episode(row, observation, terminated, info)
                 if lone is not None:
