@@ -9,8 +9,10 @@ from torch.nn import functional
 
 from elasticrl.models.native import loops
 
-#: Below this many multiplications, calling oneDNN costs more than it saves.
-SMALL_PRODUCT = 2**20
+#: Below this many multiplications oneDNN saves too little to pay for the code that it compiles.
+SMALL_PRODUCT = 2**23
+#: Below this many elements a weight is not worth rearranging.
+SMALL_WEIGHT = 2**15
 
 
 class Product:
@@ -22,17 +24,17 @@ class Product:
     def __init__(self, weight: Tensor, bias: Tensor | None = None, *, reused: bool = False) -> None:
         self._weight = weight.detach()
         self._bias = None if bias is None else bias.detach()
-        self._size = weight.numel()
-        self._packed = self._weight
-        if reused and 32 * self._size > SMALL_PRODUCT:
-            self._packed = torch.ops.mkldnn._reorder_linear_weight(self._weight, 32)
+        self._fewest_rows = SMALL_PRODUCT // weight.numel()
+        if reused and weight.numel() >= SMALL_WEIGHT:
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, 32)
+            self._fewest_rows = 0
 
     def __call__(self, x: Tensor, elu: bool = False) -> Tensor:
-        if x.shape[0] * self._size <= SMALL_PRODUCT:
+        if x.shape[0] < self._fewest_rows:
             y = functional.linear(x, self._weight, self._bias)
         else:
             y = torch.ops.mkldnn._linear_pointwise.default(
-                x, self._packed, self._bias, "none", [], ""
+                x, self._weight, self._bias, "none", [], ""
             )
         if elu:
             loops().elu(y.numpy())

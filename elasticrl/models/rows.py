@@ -102,6 +102,6 @@ class WindowMemo:
 
 
 def _rounded_up(count: int) -> int:
-    """One of 16 sizes to each doubling, since oneDNN compiles and keeps code for every shape."""
-    step = 1 << max(1, count.bit_length() - 5)
+    """One of four sizes to each doubling, since oneDNN compiles and keeps code for every shape."""
+    step = 1 << max(1, count.bit_length() - 3)
     return -(-count // step) * step

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from elasticrl.errors import UserError, suggestion
 
+TASK_NAMES = ("challenge", "score", "staircase", "pet", "oracle", "gold", "eat", "scout")
 PENALTY_MODES = ("constant", "always", "linear", "square", "exp")
 HIERARCHIES = ("HierarchicalLSTM", "HierarchicalTransformerLSTM")
 #: The least side, in pixels, from which the screen encoder's convolutions leave anything.

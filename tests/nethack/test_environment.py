@@ -7,7 +7,7 @@ import pytest
 from nle import nethack
 
 from elasticrl.errors import UserError
-from elasticrl.nethack.config import NetHackConfig
+from elasticrl.nethack.config import TASK_NAMES, NetHackConfig
 from elasticrl.nethack.environment import TASKS, minihack_factory, nethack_factory
 
 SEARCH = nethack.ACTIONS.index(nethack.Command.SEARCH)
@@ -33,6 +33,10 @@ def play(env, seed, steps=120):
             observation, _ = env.reset()
         frames.append(b"".join(array.tobytes() for array in observation.values()))
     return frames
+
+
+def test_the_config_lists_every_task():
+    assert tuple(TASKS) == TASK_NAMES
 
 
 @pytest.mark.parametrize("name", TASKS)

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from elasticrl.errors import UserError
 from elasticrl.nethack.models import MODELS
-from elasticrl.nethack.models.hihack import LSTM_PREFIXES, infer_flags
+from elasticrl.nethack.models.hihack import infer_flags
 from tests.nethack.play import Settings, build, frames, in_chunks
 
 CLEAVED, ATTENDING = "CleavedHierarchicalPolicy", "HierarchicalTransformerLSTM"
@@ -99,14 +99,6 @@ def test_a_half_that_does_not_fit_is_explained(name, settings, message, tmp_path
     path = save(build(name, **settings), tmp_path / "low.tar")
     with pytest.raises(UserError, match=message):
         build(CLEAVED, path_to_pt_low_level_model=path)
-
-
-def test_the_lstm_prefixes_name_what_cdgpt5_shares_with_the_transformer():
-    def shared(model):
-        return {k: v.shape for k, v in model.state_dict().items() if k.startswith(LSTM_PREFIXES)}
-
-    taken = shared(build())
-    assert len(taken) == 26 and taken == shared(build("TransformerLSTM"))
 
 
 def test_inferred_flags_keep_a_saved_crop_that_fits_and_ignore_other_models():

@@ -32,9 +32,10 @@ def test_the_atlas_never_changes_and_tells_characters_apart():
 
 @pytest.mark.parametrize("legacy", [False, True])
 @pytest.mark.parametrize(
-    ("crop", "cursor"), [(18, (12, 40)), (18, (0, 0)), (17, (23, 79)), (30, (5, 70)), (0, (3, 3))]
+    ("crop", "cursor"),
+    [(18, (12, 40)), (18, (0, 0)), (17, (23, 79)), (30, (5, 70)), (18, (30, 255)), (0, (3, 3))],
 )
-def test_the_crop_matches_drawing_cell_by_cell(crop, cursor, legacy):
+def test_the_crop_matches_drawing_cell_by_cell(crop, cursor, legacy, monkeypatch):
     arrays, inputs = terminal(cursor)
     atlas, rows, columns = builtin_atlas(6), crop or 24, crop or 80
     top, left = (cursor[0] - crop // 2, cursor[1] - crop // 2) if crop else (0, 0)
@@ -45,8 +46,11 @@ def test_the_crop_matches_drawing_cell_by_cell(crop, cursor, legacy):
             if legacy and colour >= 16:
                 char, colour = (char + 1, colour) if char < 255 else (255, 15)
             expected[:, row - top, :, column - left] = atlas[char, colour % 16]
-    image = Screen(NetHackConfig(crop_dim=crop, legacy_reverse_video=legacy)).image(inputs)
+    screen = Screen(NetHackConfig(crop_dim=crop, legacy_reverse_video=legacy))
+    image = screen.image(inputs)
     assert np.array_equal(image[0], expected.reshape(3, rows * 6, columns * 6))
+    monkeypatch.setattr("elasticrl.nethack.models.screen.loops", lambda: None)
+    assert torch.equal(screen.image(inputs), image)
 
 
 def test_a_model_takes_the_image_that_it_is_handed():

@@ -92,6 +92,23 @@ void lstm_cell_backward(ConstMatrix gates, ConstMatrix earlier_cell, ConstMatrix
                                d_gates.data() + 4 * at, width);
 }
 
+// Each grid's window with the given top left corner. What lies outside the grid is `fill`.
+void crop(Array<const uint8_t, 3> grids, Array<const int64_t> corners, uint8_t fill,
+          Array<uint8_t, 3> windows) {
+  require_shape(grids.shape(0), 2, corners);
+  require(windows.shape(0) == grids.shape(0), "shapes do not match");
+  const int64_t height = grids.shape(1), width = grids.shape(2);
+  const int64_t rows = windows.shape(1), columns = windows.shape(2);
+  std::fill_n(windows.data(), windows.size(), fill);
+  for (size_t n = 0; n < grids.shape(0); ++n) {
+    const int64_t top = std::clamp(corners(n, 0), -rows, height);
+    const int64_t left = std::clamp(corners(n, 1), -columns, width);
+    const int64_t first = std::max<int64_t>(left, 0), end = std::min(left + columns, width);
+    for (int64_t y = std::max<int64_t>(top, 0); y < std::min(top + rows, height) && first < end; ++y)
+      std::copy_n(&grids(n, y, first), end - first, &windows(n, y - top, first - left));
+  }
+}
+
 void number_windows(WindowIndex& index, Array<const int32_t, 3> grids, size_t stride,
                     Array<int32_t, 3> numbers) {
   const size_t height = grids.shape(1), width = grids.shape(2);
@@ -127,6 +144,7 @@ NB_MODULE(_layers, module) {
              "done"_a, "cell"_a.noconvert(), "hidden"_a.noconvert());
   module.def("lstm_cell_backward", lstm_cell_backward, "gates"_a, "earlier_cell"_a, "cell"_a,
              "done"_a, "d_hidden"_a, "d_cell"_a.noconvert(), "d_gates"_a.noconvert());
+  module.def("crop", crop, "grids"_a, "corners"_a, "fill"_a, "windows"_a.noconvert());
   nb::class_<WindowIndex>(module, "WindowIndex")
       .def(nb::init<size_t, size_t>(), "height"_a, "width"_a)
       .def("__len__", &WindowIndex::size)

@@ -7,11 +7,8 @@ from torch import Tensor
 
 from elasticrl.errors import UserError
 from elasticrl.nethack.glyphs import COLUMNS, ROWS
-from elasticrl.nethack.models.base import ENCODER_NAMES, ENCODER_WIDTHS
+from elasticrl.nethack.models.base import ENCODER_WIDTHS
 from elasticrl.nethack.models.encoders import screen_map_side
-
-#: The modules that `pt_lstm_hs` copies and `lstm_hs_grad_on=false` freezes, as name prefixes.
-LSTM_PREFIXES = tuple(f"{name}." for name in (*ENCODER_NAMES, "core"))
 
 Weights = Mapping[str, Tensor]
 

@@ -9,13 +9,26 @@ from torch.nn import functional
 
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Tensors
+from elasticrl.models.native import loops
 from elasticrl.nethack import glyphs
 from elasticrl.nethack.config import NetHackConfig
 
 logger = logging.getLogger(__name__)
 
-#: The tile of cells beyond the terminal's edge: black in any atlas, since colour 0 is.
-BLANK = ord(" ") * glyphs.COLOURS
+
+def _crop_plainly(grids: Tensor, corners: Tensor, side: int, fill: int) -> Tensor:
+    """Each grid's square with the given top left corner. What lies outside the grid is `fill`."""
+    rows, columns = (corners[..., None] + torch.arange(1, side + 1, device=grids.device)).unbind(1)
+    rows, columns = rows.clamp(0, grids.shape[1] + 1), columns.clamp(0, grids.shape[2] + 1)
+    frames = torch.arange(len(grids), device=grids.device)
+    bordered = functional.pad(grids, (1, 1, 1, 1), value=fill)
+    return bordered[frames[:, None, None], rows[:, :, None], columns[:, None]]
+
+
+def _crop_compiled(grids: Tensor, corners: Tensor, side: int, fill: int) -> Tensor:
+    squares = grids.new_empty(len(grids), side, side)
+    loops().crop(grids.numpy(), corners.numpy(), fill, squares.numpy())
+    return squares
 
 
 class Screen(nn.Module):
@@ -41,29 +54,27 @@ class Screen(nn.Module):
         self.register_buffer("atlas", torch.from_numpy(atlas))
 
     def tiles(self, inputs: Tensors) -> Tensor:
-        """Each visible cell's place in the flattened atlas: int16 `[T * B, rows, columns]`."""
+        """Each visible cell's place in the flattened atlas: int32 `[T * B, rows, columns]`."""
         if self._atlas_problem:
             raise UserError(self._atlas_problem)
-        chars, colors = (inputs[key].flatten(0, 1).short() for key in ("tty_chars", "tty_colors"))
+        chars, colors = (inputs[key].flatten(0, 1).byte() for key in ("tty_chars", "tty_colors"))
+        if self.crop:
+            corners = inputs["tty_cursor"].flatten(0, 1).long() - self.crop // 2
+            compiled = chars.is_cpu and not torch.compiler.is_compiling() and loops()
+            cut = _crop_compiled if compiled else _crop_plainly
+            # Beyond the edge lie blanks, which are black in any atlas since colour 0 is.
+            chars, colors = cut(chars, corners, self.crop, 32), cut(colors, corners, self.crop, 0)
         if not self.legacy_reverse_video:
             colors = colors & (glyphs.COLOURS - 1)
-        tiles = colors.add(chars, alpha=glyphs.COLOURS)
-        tiles.clamp_(0, glyphs.CHARACTERS * glyphs.COLOURS - 1)
-        if not self.crop:
-            return tiles
-        before, after = self.crop // 2, (self.crop - 1) // 2
-        padded = functional.pad(tiles, (before, after, before, after), value=BLANK)
-        crops = padded.unfold(1, self.crop, 1).unfold(2, self.crop, 1)
-        row, column = inputs["tty_cursor"].flatten(0, 1).long().unbind(1)
-        frame = torch.arange(len(tiles), device=tiles.device)
-        return crops[frame, row.clamp(0, glyphs.ROWS - 1), column.clamp(0, glyphs.COLUMNS - 1)]
+        tiles = colors.int().add_(chars.int(), alpha=glyphs.COLOURS)
+        return tiles.clamp_(max=glyphs.CHARACTERS * glyphs.COLOURS - 1)
 
     def image(self, inputs: Tensors) -> Tensor:
         """uint8 `[T * B, 3, height, width]`: the inputs' `screen_image`, or else the crop drawn."""
         if "screen_image" in inputs:
             return inputs["screen_image"].flatten(0, 1)
         tiles = self.tiles(inputs)
-        cells = self.atlas.flatten(0, 1).index_select(0, tiles.flatten().int())
+        cells = self.atlas.flatten(0, 1).index_select(0, tiles.flatten())
         return (
             cells.unflatten(0, tiles.shape).permute(0, 3, 1, 4, 2, 5).reshape(-1, 3, *self.pixels)
         )
