@@ -18,7 +18,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from elasticrl.kernels import checks, twin
+from elasticrl.kernels import checks, ops, twin
+from elasticrl.kernels.choice import kernel_for
 
 
 class VTraceReturns(NamedTuple):
@@ -71,14 +72,17 @@ def fused(
     """
     clipping = checks.clipping(clip_rho_threshold, clip_pg_rho_threshold, clip_c_threshold, lambda_)
     checks.policies(behavior_logits, target_logits, actions)
-    steps = (discounts, rewards, values, bootstrap_value)
-    checks.steps(actions, *steps)
+    steps: twin.Steps = (discounts, rewards, values, bootstrap_value)
+    checks.steps(actions, steps)
     dtype = _result_dtype(behavior_logits, target_logits, *steps)
-    discounts, rewards, values, bootstrap_value = (x.to(dtype) for x in steps)
-    steps = (discounts, rewards, values, bootstrap_value)
-    return FusedReturns(
-        *twin.fused(behavior_logits, target_logits, actions.long(), *steps, clipping)
-    )
+    results = None
+    if use_kernel and dtype == torch.float32:
+        results = ops.fused(behavior_logits, target_logits, actions, steps, clipping)
+    if results is None:
+        checks.action_range(actions, target_logits.shape[2])
+        steps = twin.cast(steps, dtype)
+        results = twin.fused(behavior_logits, target_logits, actions, steps, clipping)
+    return FusedReturns(*results)
 
 
 def from_logits(
@@ -163,18 +167,18 @@ def from_importance_weights(
     """V-trace from the [T, B] logarithms of the importance ratios."""
     clipping = checks.clipping(clip_rho_threshold, clip_pg_rho_threshold, clip_c_threshold, lambda_)
     checks.expect("log_rhos", log_rhos, log_rhos.shape, log_rhos.device)
-    checks.steps(log_rhos, discounts, rewards, values, bootstrap_value)
-    inputs = (log_rhos, discounts, rewards, values, bootstrap_value)
-    dtype = _result_dtype(*inputs)
-    log_rhos, discounts, rewards, values, bootstrap_value = (x.to(dtype) for x in inputs)
-    return VTraceReturns(
-        *twin.targets(log_rhos, discounts, rewards, values, bootstrap_value, clipping)
-    )
+    steps = (discounts, rewards, values, bootstrap_value)
+    checks.steps(log_rhos, steps)
+    dtype = _result_dtype(log_rhos, *steps)
+    if use_kernel and dtype == torch.float32:
+        return VTraceReturns(*ops.targets(log_rhos, steps, clipping))
+    return VTraceReturns(*twin.targets(log_rhos.to(dtype), twin.cast(steps, dtype), clipping))
 
 
 def implementation(device: torch.device | str) -> str:
-    """What serves this device, in words for a log line."""
-    return "plain torch"
+    """What serves this device, in words for a log line. On a GPU, this compiles the kernel."""
+    kernel = kernel_for(torch.empty(0, device=device).device)  # "cuda" gains its index
+    return "plain torch" if kernel is None else kernel.description
 
 
 def _result_dtype(*tensors: Tensor) -> torch.dtype:

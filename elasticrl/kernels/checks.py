@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from elasticrl.kernels.twin import Clipping
+from elasticrl.kernels.twin import Clipping, Steps
 
 _ACTION_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -38,20 +38,35 @@ def policies(behavior_logits: Tensor, target_logits: Tensor, actions: Tensor) ->
         raise ValueError(f"The logits must be [T, B, A] with A > 0, not {list(shape)}.")
     expect("The target logits", target_logits, shape, device)
     expect("The behavior logits", behavior_logits, shape, device)
-    expect("actions", actions, shape[:2], device, _ACTION_DTYPES)
+    expect("actions", actions, (shape[0], shape[1]), device, _ACTION_DTYPES)
 
 
-def steps(
-    like: Tensor, discounts: Tensor, rewards: Tensor, values: Tensor, bootstrap_value: Tensor
-) -> None:
+def steps(like: Tensor, given: Steps) -> None:
     """The transitions are [T, B] floats, as `like` is, and the bootstrap value is [B]."""
+    discounts, rewards, values, bootstrap_value = given
     shape, device = like.shape, like.device
     if len(shape) != 2:
         raise ValueError(f"V-trace takes time-major [T, B] tensors, not {list(shape)}.")
     expect("discounts", discounts, shape, device)
     expect("rewards", rewards, shape, device)
     expect("values", values, shape, device)
-    expect("bootstrap_value", bootstrap_value, shape[1:], device)
+    expect("bootstrap_value", bootstrap_value, (shape[1],), device)
+
+
+def action_range(actions: Tensor, num_actions: int) -> None:
+    """For the twin. Where looking would stall a GPU or break a graph, its `gather` objects."""
+    if actions.is_cpu and not torch.compiler.is_compiling():
+        wide = actions.long()
+        if ((wide < 0) | (wide >= num_actions)).any():
+            raise action_error(actions, num_actions)
+
+
+def action_error(actions: Tensor, num_actions: int) -> IndexError:
+    """The error for actions that the logits do not cover."""
+    return IndexError(
+        f"actions must be between 0 and {num_actions - 1} for these logits, "
+        f"but range from {int(actions.min())} to {int(actions.max())}."
+    )
 
 
 def expect(

@@ -8,6 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+#: The discounts, rewards, values and bootstrap value.
+Steps = tuple[Tensor, ...]
+
 
 class Clipping(NamedTuple):
     """Upper bounds on the importance ratio (infinite for none), and the trace decay."""
@@ -19,15 +22,9 @@ class Clipping(NamedTuple):
 
 
 @torch.no_grad()
-def targets(
-    log_rhos: Tensor,
-    discounts: Tensor,
-    rewards: Tensor,
-    values: Tensor,
-    bootstrap_value: Tensor,
-    clipping: Clipping,
-) -> tuple[Tensor, Tensor]:
+def targets(log_rhos: Tensor, steps: Steps, clipping: Clipping) -> tuple[Tensor, Tensor]:
     """The value targets and the policy's advantages."""
+    discounts, rewards, values, bootstrap_value = steps
     rhos = log_rhos.exp()
     values_tp1 = torch.cat([values, bootstrap_value[None]])[1:]
     td_errors = rewards + discounts * values_tp1 - values
@@ -48,20 +45,38 @@ def fused(
     behavior_logits: Tensor,
     target_logits: Tensor,
     actions: Tensor,
-    discounts: Tensor,
-    rewards: Tensor,
-    values: Tensor,
-    bootstrap_value: Tensor,
+    steps: Steps,
     clipping: Clipping,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The fields of `elasticrl.vtrace.FusedReturns`, in the dtype of `values`."""
-    taken = actions[..., None]
-    behavior = behavior_logits.detach().log_softmax(-1, dtype=values.dtype)
-    target = target_logits.log_softmax(-1, dtype=values.dtype)
+) -> tuple[Tensor, ...]:
+    """The fields of `elasticrl.vtrace.FusedReturns`, in the dtype of `steps`."""
+    taken, dtype = actions.long()[..., None], steps[0].dtype
+    behavior = behavior_logits.detach().log_softmax(-1, dtype=dtype)
+    target = target_logits.log_softmax(-1, dtype=dtype)
     behavior_log_probs = behavior.gather(-1, taken).squeeze(-1)
     target_log_probs = target.gather(-1, taken).squeeze(-1)
-    # A masked action adds 0 log 0 = 0. The bound keeps the backward pass from overflowing.
-    entropy = -(target.exp() * target.clamp(min=-1e4)).sum(-1)
+    entropy = -(target.exp() * _floored(target)).sum(-1)
     log_rhos = target_log_probs.detach() - behavior_log_probs
-    vs, advantages = targets(log_rhos, discounts, rewards, values, bootstrap_value, clipping)
+    vs, advantages = targets(log_rhos, steps, clipping)
     return vs, advantages, log_rhos, behavior_log_probs, target_log_probs, entropy
+
+
+def logits_gradient(
+    logits: Tensor, actions: Tensor, grad_log_probs: Tensor, grad_entropy: Tensor
+) -> Tensor:
+    """What autograd gives `fused`'s target logits, in closed form."""
+    log_probs = _floored(logits.log_softmax(-1, dtype=grad_log_probs.dtype))
+    probs = log_probs.exp()
+    entropy = -(probs * log_probs).sum(-1, keepdim=True)
+    by_log_prob, by_entropy = grad_log_probs[..., None], grad_entropy[..., None]
+    spread = -probs * (by_log_prob + by_entropy * (log_probs + entropy))
+    return spread.scatter_add(-1, actions.long()[..., None], by_log_prob).to(logits.dtype)
+
+
+def cast(steps: Steps, dtype: torch.dtype) -> Steps:
+    """The steps in the dtype that the results are to have."""
+    return tuple(x.to(dtype) for x in steps)
+
+
+def _floored(log_probs: Tensor) -> Tensor:
+    """Finite where an action is masked, so that its p log p is 0 and not NaN."""
+    return log_probs.clamp(min=-1e4)
