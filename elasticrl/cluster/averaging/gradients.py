@@ -1,0 +1,114 @@
+"""Moving gradients between the parameters' `.grad` and flat buffers."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from elasticrl.cluster.net.transport import Mesh
+from elasticrl.errors import UserError
+
+_ALIGN = 16
+_SPARE_BUFFERS = 3
+
+
+class Flat(NamedTuple):
+    """All gradients in one tensor, in logical order: peers need not agree on strides."""
+
+    data: torch.Tensor
+    views: list[torch.Tensor]
+
+
+def all_finite(tensors: Sequence[torch.Tensor]) -> bool:
+    """A sum is the cheapest test; only one that may have overflowed needs a second look."""
+    if not tensors:
+        return True
+    sums = [tensor.sum() for tensor in tensors]
+    if all(total.is_cpu for total in sums):
+        finite = all(math.isfinite(total.item()) for total in sums)
+    else:
+        finite = math.isfinite(torch.stack([s.to(sums[0].device) for s in sums]).sum().item())
+    return finite or all(bool(tensor.isfinite().all()) for tensor in tensors)
+
+
+class Gradients:
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._parameters = [p for p in parameters if p.requires_grad]
+        if any(p.is_complex() for p in self._parameters):
+            raise UserError("Complex parameters are not supported; store them with view_as_real.")
+        wide = any(p.dtype == torch.float64 for p in self._parameters)
+        self._dtype = torch.float64 if wide else torch.float32
+        self._offsets = [0]
+        for parameter in self._parameters:
+            self._offsets.append(self._offsets[-1] + -(-parameter.numel() // _ALIGN) * _ALIGN)
+        self._length = max(self._offsets[-1], 1)
+        self.nbytes = self._length * self._dtype.itemsize
+        # Fresh memory costs more in page faults than the copy into it, so buffers are reused.
+        self._spare: list[Flat] = []
+        self._pinned: torch.Tensor | None = None
+
+    def take(self) -> list[torch.Tensor]:
+        """Detach the gradients from the parameters, with zeros where there is none."""
+        taken = []
+        for parameter in self._parameters:
+            grad, parameter.grad = parameter.grad, None
+            if grad is None:
+                grad = torch.zeros_like(parameter)
+            taken.append(grad.to_dense() if grad.is_sparse else grad)
+        return taken
+
+    def give(self, grads: Sequence[torch.Tensor]) -> None:
+        """Make these the gradients; copied only if a parameter's layout is another."""
+        for parameter, grad in zip(self._parameters, grads, strict=True):
+            if (
+                grad.stride() != parameter.stride()
+                or grad.dtype != parameter.dtype
+                or grad.device != parameter.device
+            ):
+                grad = torch.empty_like(parameter).copy_(grad)
+            parameter.grad = grad
+
+    def clear(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def flatten(self, grads: Sequence[torch.Tensor], factor: float) -> Flat:
+        flat = self._buffer()
+        for view, grad in zip(flat.views, grads, strict=True):
+            if grad.dtype == view.dtype and grad.device == view.device:
+                torch.mul(grad, factor, out=view)
+            else:
+                view.copy_(grad).mul_(factor)
+        return flat
+
+    def zeros(self) -> Flat:
+        flat = self._buffer()
+        flat.data.zero_()
+        return flat
+
+    def release(self, flat: Flat) -> None:
+        if len(self._spare) < _SPARE_BUFFERS:
+            self._spare.append(flat)
+
+    def all_reduce(self, flat: Flat, mesh: Mesh) -> None:
+        if flat.data.is_cpu:
+            mesh.all_reduce(flat.data)
+            return
+        # Kept only after success: a collective that failed may still write to it.
+        pinned, self._pinned = self._pinned, None
+        if pinned is None:
+            pinned = torch.empty(self._length, dtype=self._dtype, pin_memory=flat.data.is_cuda)
+        mesh.all_reduce(pinned.copy_(flat.data))
+        flat.data.copy_(pinned)
+        self._pinned = pinned
+
+    def _buffer(self) -> Flat:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            device = self._parameters[0].device if self._parameters else None
+            data = torch.zeros(self._length, dtype=self._dtype, device=device)
+            pairs = zip(self._parameters, self._offsets, strict=False)
+            return Flat(data, [data[at : at + p.numel()].view(p.shape) for p, at in pairs])

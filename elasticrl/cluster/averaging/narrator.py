@@ -1,0 +1,68 @@
+"""Telling the user, by name and not too often, what the status table shows."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from elasticrl.cluster.averaging.rounds import Decision, Report, time_limit
+from elasticrl.cluster.membership.notices import Card
+
+logger = logging.getLogger(__name__)
+
+_REPEAT_AFTER = 60.0
+#: Seconds below which a slow gradient is more likely the scheduler's doing.
+_NOTICEABLE = 0.05
+_HUNG_AFTER = 10.0
+
+
+class Narrator:
+    def __init__(self) -> None:
+        self._leader: Card | None = None
+        self._said: dict[tuple[str, str], float] = {}
+        self._away_since: dict[Card, float] = {}
+
+    def warn(self, message: str, subject: str, *args: object) -> None:
+        """Log `message % (subject, *args)`, unless it was just said of this subject."""
+        now = time.monotonic()
+        if now - self._said.get((message, subject), -_REPEAT_AFTER) >= _REPEAT_AFTER:
+            self._said = {key: at for key, at in self._said.items() if now - at < _REPEAT_AFTER}
+            self._said[message, subject] = now
+            logger.warning(message, subject, *args)
+
+    def tell(self, members: Sequence[Card], table: Sequence[Report], decision: Decision) -> None:
+        leader, rules = members[decision.leader], table[decision.leader].rules
+        if leader != self._leader:
+            self._leader = leader
+            logger.info("%s is the leader", leader.name)
+        if len(members) < rules.min_peers:
+            self.warn(
+                "Training waits: %s of min_peers=%d are here", str(len(table)), rules.min_peers
+            )
+        for rank in decision.diverged:
+            logger.warning(
+                "The weights of %s differ from the group's; it takes the group's state again",
+                members[rank].name,
+            )
+
+        now, limit = time.monotonic(), max(time_limit(table), _NOTICEABLE)
+        rows = list(zip(members, table, strict=True))
+        self._away_since = {c: self._away_since.get(c, now) for c, row in rows if row.away}
+        for card, row in rows:
+            if row.pace > limit:
+                message = "%s is slow, and is not waited for: its last gradient took %.2f s"
+                self.warn(message, card.name, row.pace)
+            if row.away and now - self._away_since[card] > max(_HUNG_AFTER, limit):
+                self.warn("The main loop of %s seems to hang", card.name)
+            if row.stale:
+                self.warn("Dropped a gradient of %s: it was too old (max_gradient_lag)", card.name)
+            if row.non_finite:
+                self.warn("Dropped a gradient of %s: it was not finite", card.name)
+            if rules.exact and row.offers:
+                usable = -(-rules.virtual_batch_size // row.offers[0].samples)
+                if len(members) > usable:
+                    self.warn(
+                        "There are %s peers, but an exact virtual batch takes only %d gradients. "
+                        "Raise virtual_batch_size or lower batch_size to use them all",
+                        str(len(members)),
+                        usable,
+                    )

@@ -1,0 +1,255 @@
+"""One peer's copy of the group's model, as the status round sees and moves it.
+
+The background thread calls the methods of a `Service`. The main loop's side is `Accumulator`.
+They meet under `lock`, which is never held during a collective.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import astuple
+from typing import Any
+
+import torch
+
+from elasticrl.cluster.averaging import rounds
+from elasticrl.cluster.averaging.commit import record
+from elasticrl.cluster.averaging.gradients import Gradients
+from elasticrl.cluster.averaging.inbox import Delivery, Inbox, Snapshot
+from elasticrl.cluster.averaging.narrator import Narrator
+from elasticrl.cluster.averaging.outbox import Outbox, Parcel
+from elasticrl.cluster.averaging.rounds import Decision, Offer, Report, Rules
+from elasticrl.cluster.averaging.standing import Standing
+from elasticrl.cluster.membership.epoch import Rest
+from elasticrl.cluster.membership.notices import Card, View
+from elasticrl.cluster.membership.pulse import Pulse
+from elasticrl.cluster.net.codec import pack, unpack
+from elasticrl.cluster.net.transport import Mesh
+from elasticrl.cluster.progress import Progress
+from elasticrl.errors import UserError
+
+
+class Replica:
+    def __init__(self, pulse: Pulse, gradients: Gradients) -> None:
+        self.lock = threading.Lock()
+        self.inbox, self.outbox = Inbox(gradients.nbytes), Outbox(gradients)
+        self.standing, self.narrator = Standing(self.inbox), Narrator()
+        self._pulse, self._gradients = pulse, gradients
+
+        # Written by the main loop.
+        self.settings: dict[str, Any] = {}
+        self.own_rules = Rules()
+        self.arithmetic = ""
+        self.resync_interval = 100
+        self.computing_since: float | None = None
+        self.pace = self.next_audit = 0.0
+
+        # Written by the background thread.
+        self.members: tuple[Card, ...] = ()
+        self.leader: Card | None = None
+        self.leads = False
+        #: The earliest version at which the main loop should hand over its state.
+        self.state_wanted: int | None = None
+        #: A member that stays holds the group's state.
+        self.covered = False
+        #: The size of the last update.
+        self.last_samples = 0
+        #: The next update waits for the gradient that this peer is computing.
+        self.awaited = False
+        self._group_rules = Rules()
+        self._rank = self._led = self._group_version = self._others_ready = 0
+        self._in_round = self._reducing = self._stayer_lacks_state = False
+        self._patience = math.inf
+
+    # For the main loop, with the lock held.
+
+    @property
+    def rules(self) -> Rules:
+        return self._group_rules if len(self.members) > 1 else self.own_rules
+
+    def updates_ahead(self) -> float:
+        """How many updates old a gradient begun now would be, at the least."""
+        rules = self.rules
+        if len(self.members) < rules.min_peers:
+            return math.inf
+        ready = self._others_ready + self.outbox.samples()
+        # The round under way has not heard of a new gradient, and may commit without it.
+        blind = self._in_round and rules.max_lag == 0 and self.computing_since is None
+        return self._reducing + len(self.inbox.queue) + ready // rules.virtual_batch_size + blind
+
+    def commit_alone(self) -> None:
+        """In a group of one, make updates while there are enough samples."""
+        while True:
+            version = self.inbox.head.version
+            self.outbox.tidy(self.rules, version)
+            table = [self.outbox.report(self.outbox.offers())]
+            if not (taken := rounds.choose_batch(table, self.rules, version).taken):
+                return
+            parcels = self.outbox.take([index for _, index in taken])
+            payloads = b"".join(parcel.payloads for parcel in parcels)
+            update, after = record(self.inbox.head, self.members, table, taken, payloads)
+            flat = self.outbox.share_of_mean(parcels, update.samples)
+            self._receive(Delivery(update, after, flat.views, flat), table[0])
+
+    def commit_whole(self, offer: Offer, grads: list[torch.Tensor], payload: bytes) -> None:
+        """`commit_alone` for one contribution that is the whole batch: nothing is copied."""
+        table = [self.outbox.report((offer,))]
+        update, after = record(self.inbox.head, self.members, table, [(0, 0)], payload)
+        self._receive(Delivery(update, after, grads, None), table[0])
+
+    # For the background thread.
+
+    def terms(self) -> dict[str, Any]:
+        return self.settings
+
+    def describe(self) -> dict[str, Any]:
+        head = self.inbox.head
+        fields = {"steps": head.steps, "version": head.version, "run_id": head.run_id}
+        return fields | {"is_leader": self.leads}
+
+    def is_needed(self) -> bool:
+        """Leaving now would take the group's state away from members that stay."""
+        return self.standing.holds and self._stayer_lacks_state and not self.covered
+
+    def enter(self, view: View | None, rank: int) -> None:
+        with self.lock:
+            self.members, self._rank = view.members if view else (), rank
+            self._others_ready, self._patience, self._group_rules = 0, math.inf, self.own_rules
+            self._in_round = self._reducing = self.awaited = False
+            self.state_wanted = self.outbox.state = self.outbox.buffers = None
+            if view is None:
+                self.standing.holds = False
+                # The last peers to leave keep their roles, for whatever they write at the end.
+                if self.covered or self._pulse.leave_by == math.inf:
+                    self.leader, self.leads, self._led = None, False, 0
+            elif len(self.members) == 1:
+                table = [self._report(leaving=True)._replace(offers=())]
+                self._obey(table, rounds.decide(table))
+                self.commit_alone()
+        self._pulse.news.set()
+
+    def report(self, leaving: bool) -> Report:
+        with self.lock:
+            self._in_round = True
+            return self._report(leaving)
+
+    def act(self, reports: Sequence[Any], mesh: Mesh) -> None:
+        table = [Report.from_plain(report) for report in reports]
+        decision = rounds.decide(table)
+        if self._rank in decision.strangers:
+            raise UserError(
+                "Cannot join the group: it trains another run than this peer holds. "
+                "Use another group, or start this peer without its checkpoint."
+            )
+        if decision.strangers:
+            return
+        with self.lock:
+            state, buffers = self.outbox.state, self.outbox.buffers
+            parcels = self.outbox.take([i for r, i in decision.batch.taken if r == self._rank])
+            self._obey(table, decision)
+        if decision.sender is not None:
+            self._move_state(state, table[decision.sender].state_bytes, decision.sender, mesh)
+        if size := table[decision.leader].buffer_bytes:
+            self._move_buffers(buffers, size, decision.leader, mesh)
+        if decision.batch.taken:
+            self._commit(table, decision, parcels, mesh)
+        self._pulse.news.set()
+
+    def rest(self) -> Rest:
+        return Rest(self._patience, busy=self.awaited and self.computing_since is not None)
+
+    def _report(self, leaving: bool) -> Report:
+        now, head, since = time.monotonic(), self.inbox.head, self.computing_since
+        self.outbox.tidy(self.rules, self._group_version)
+        return self.outbox.report(self.outbox.offers())._replace(
+            version=head.version,
+            steps=head.steps,
+            run_id=head.run_id,
+            lineage=head.lineage,
+            sound=self.standing.sound,
+            rules=self.own_rules,
+            arithmetic=self.arithmetic,
+            led=self._led,
+            leaving=leaving,
+            away=self._pulse.away() > rounds.AWAY,
+            computing=None if since is None else now - since,
+            pace=self.pace,
+            needs=self.inbox.base.version if self.inbox.base else None,
+            audit=self.inbox.audit,
+            owes_audit=self.inbox.audit_due is not None,
+            calls_audit=now >= self.next_audit,
+        )
+
+    def _obey(self, table: Sequence[Report], decision: Decision) -> None:
+        rank, row, batch = self._rank, table[self._rank], decision.batch
+        self.leader, self.leads = self.members[decision.leader], decision.leader == rank
+        self._led = len(table) if self.leads else 0
+        self._group_rules, self._group_version = table[decision.leader].rules, decision.best.version
+
+        self.standing.review(decision, rank, row.away)
+        if self.standing.forked:
+            self.outbox.drop_older_than(math.inf)
+        if self.inbox.base is not None and row.needs is None:
+            self._pulse.bell.nudge()
+        needs = [other.needs for other in table if other.needs is not None]
+        self.state_wanted = max(needs) if decision.server == rank != decision.sender else None
+        if not needs or decision.sender is not None or not self.standing.holds:
+            self.outbox.state = None
+
+        stayers = {r for r, other in enumerate(table) if not other.leaving}
+        self.covered = any(not table[r].away for r in stayers & decision.holders)
+        self._stayer_lacks_state = not stayers <= decision.holders
+
+        self._others_ready = sum(batch.waiting) - batch.waiting[rank]
+        self._in_round, self._reducing, self.awaited = (
+            False,
+            bool(batch.taken),
+            rank in batch.awaited,
+        )
+        self._patience = batch.patience
+        self.narrator.tell(self.members, table, decision)
+
+    def _move_state(self, state: Snapshot | None, size: int, sender: int, mesh: Mesh) -> None:
+        state = state if sender == self._rank else None
+        label = mesh.gather(pack(astuple(state.progress)) if state else b"")[sender]
+        frame = state.frame if state else torch.empty(size, dtype=torch.uint8)
+        mesh.broadcast(frame, sender)
+        with self.lock:
+            self.standing.receive(Snapshot(Progress(*unpack(label)), frame))
+
+    def _move_buffers(self, own: torch.Tensor | None, size: int, leader: int, mesh: Mesh) -> None:
+        frame = own if self.leads and own is not None else torch.empty(size, dtype=torch.uint8)
+        mesh.broadcast(frame, leader)
+        self.outbox.buffers = None
+        if not self.leads:
+            self.inbox.buffers = frame
+
+    def _commit(
+        self, table: Sequence[Report], decision: Decision, parcels: list[Parcel], mesh: Mesh
+    ) -> None:
+        taken = decision.batch.taken
+        sizes = [0] * len(table)
+        for rank, index in taken:
+            sizes[rank] += table[rank].offers[index].payload_bytes
+        payloads = b"".join(parcel.payloads for parcel in parcels)
+        payloads = b"".join(mesh.gather_sized(payloads, sizes))
+        update, after = record(decision.best, self.members, table, taken, payloads)
+        flat = self.outbox.share_of_mean(parcels, update.samples)
+        self._gradients.all_reduce(flat, mesh)
+        with self.lock:
+            self._reducing = False
+            delivery = Delivery(update, after, flat.views, flat, decision.audited)
+            self._receive(delivery, table[self._rank])
+            drifted = after.version - self.standing.fetched_at >= self.resync_interval
+            if drifted and self.arithmetic != table[decision.leader].arithmetic:
+                self.standing.resync()
+
+    def _receive(self, delivery: Delivery, own: Report) -> None:
+        self.outbox.settle(own)
+        self.last_samples, self._group_version = delivery.update.samples, delivery.update.version
+        if not self.standing.holds:
+            self.inbox.keep(delivery)
+        elif not self.inbox.put(delivery):
+            self.standing.fall_behind()
+            self._led = 0

@@ -1,0 +1,65 @@
+"""A model's tensors as a whole: described, hashed, copied out and overwritten."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import xxhash
+
+from elasticrl.cluster.averaging.gradients import all_finite
+from elasticrl.cluster.net import codec
+
+
+class Weights:
+    """For the main loop's thread only."""
+
+    def __init__(self, parameters: Iterable[torch.Tensor], buffers: Iterable[torch.Tensor]) -> None:
+        self.parameters, self.buffers = list(parameters), list(buffers)
+        #: What the checksum covers beside the parameters.
+        self.extra: Callable[[], Iterable[torch.Tensor]] = tuple
+        self._classes: codec.Classes = {}
+
+    def terms(self) -> dict[str, str]:
+        trained = [parameter for parameter in self.parameters if parameter.requires_grad]
+        frozen = [i for i, parameter in enumerate(self.parameters) if not parameter.requires_grad]
+        terms = {"parameters": _describe(self.parameters), "buffers": _describe(self.buffers)}
+        if len(trained) < len(self.parameters):
+            terms["frozen parameters"] = " ".join(map(str, frozen))
+        return terms
+
+    def checksum(self) -> str:
+        digest = xxhash.xxh3_64()
+        for tensor in (*self.parameters, *self.extra()):
+            digest.update(codec.bytes_of(tensor).cpu().numpy().data)
+        return digest.hexdigest()
+
+    def finite(self) -> bool:
+        return all_finite([tensor.detach() for tensor in (*self.parameters, *self.extra())])
+
+    def pack_state(self, state: Any) -> torch.Tensor:
+        return codec.encode((self.parameters, self.buffers, state), self._classes)
+
+    def load_state(self, frame: torch.Tensor) -> Any:
+        """Overwrite parameters and buffers in place; returns what was packed with them."""
+        parameters, buffers, state = codec.decode(frame, self._classes)
+        _overwrite(self.parameters + self.buffers, parameters + buffers)
+        return state
+
+    def pack_buffers(self) -> torch.Tensor:
+        return codec.encode(self.buffers, self._classes)
+
+    def load_buffers(self, frame: torch.Tensor) -> None:
+        _overwrite(self.buffers, codec.decode(frame, self._classes))
+
+
+@torch.no_grad()
+def _overwrite(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+    for target, value in zip(targets, values, strict=True):
+        target.copy_(value)
+
+
+def _describe(tensors: Sequence[torch.Tensor]) -> str:
+    layout = repr([(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
+    numbers = sum(tensor.numel() for tensor in tensors)
+    digest = xxhash.xxh32_hexdigest(layout.encode())
+    return f"{numbers:,} numbers in {len(tensors)} tensors (shapes and types {digest})"

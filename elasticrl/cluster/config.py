@@ -1,0 +1,49 @@
+"""Settings of a peer's place in its group."""
+
+import math
+from dataclasses import dataclass
+
+from elasticrl.cluster.address import parse_address
+from elasticrl.errors import UserError
+
+
+@dataclass
+class ClusterConfig:
+    #: The broker's HOST:PORT. With none, the peer hosts a broker of its own.
+    connect: str | None = None
+    #: Seconds for which a starting peer tries to reach its broker.
+    connect_timeout: float = 30.0
+    #: Seconds of silence before a peer is dropped from the group.
+    peer_timeout: float = 5.0
+    #: Seconds for which a peer's loop may hang before the peer leaves; it rejoins if it recovers.
+    stall_timeout: float = 120.0
+    #: Samples (unrolls) that an update needs, over the whole group.
+    virtual_batch_size: int = 128
+    #: Give every update exactly `virtual_batch_size` samples, whatever the number of peers.
+    virtual_batch_exact: bool = False
+    #: Drop a gradient that is more than this many updates old.
+    max_gradient_lag: int = 2
+    #: Hold training while the group has fewer peers than this.
+    min_peers: int = 1
+    #: The address of this machine that other peers connect to. By default, the one that
+    #: leads to the broker.
+    advertise_host: str | None = None
+    #: Updates after which a peer whose arithmetic differs from the leader's (a GPU among CPUs)
+    #: takes the leader's state again.
+    resync_interval: int = 100
+
+    def check(self) -> None:
+        if self.connect is not None and parse_address(self.connect)[1] == 0:
+            raise UserError(f"connect={self.connect} needs the port that the broker listens on.")
+        for key in ("connect_timeout", "peer_timeout", "stall_timeout"):
+            if not getattr(self, key) > 0:
+                raise UserError(f"{key} must be above 0 seconds, not {getattr(self, key)}.")
+        if not 0.5 <= self.peer_timeout < math.inf:
+            raise UserError(
+                f"peer_timeout must be finite and at least 0.5 seconds, not {self.peer_timeout}."
+            )
+        for key in ("virtual_batch_size", "min_peers", "resync_interval"):
+            if getattr(self, key) < 1:
+                raise UserError(f"{key} must be at least 1, not {getattr(self, key)}.")
+        if self.max_gradient_lag < 0:
+            raise UserError(f"max_gradient_lag must be at least 0, not {self.max_gradient_lag}.")

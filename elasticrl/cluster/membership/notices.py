@@ -1,0 +1,111 @@
+"""What peers say about themselves. Each posts one notice, in its own store and at the broker."""
+
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+
+class Card(NamedTuple):
+    """One life of one peer: a restarted peer may have the same name, but never the same id."""
+
+    id: str
+    name: str
+    host: str = ""
+    store_port: int = 0
+    bell_port: int = 0
+    sort_order: int = 0
+
+    @property
+    def address(self) -> tuple[str, int]:
+        return self.host, self.store_port
+
+
+class View(NamedTuple):
+    """The members of one epoch, by rank. The first is the head, who deals with joins."""
+
+    id: str
+    members: tuple[Card, ...]
+
+    def has(self, peer_id: str) -> bool:
+        return any(card.id == peer_id for card in self.members)
+
+    @classmethod
+    def from_plain(cls, plain: Sequence[Any] | None) -> "View | None":
+        return cls(plain[0], tuple(Card(*card) for card in plain[1])) if plain else None
+
+
+class Phase(StrEnum):
+    #: In no group, and looking for one.
+    SEEKING = "seeking"
+    #: Has found none, and will found one unless another peer is about to.
+    FOUNDING = "founding"
+    MEMBER = "member"
+    #: Its epoch has failed, and it is finding out who else survived.
+    RECOVERING = "recovering"
+    #: Connecting to the survivors.
+    REBUILDING = "rebuilding"
+    #: Out of the group until its main loop moves again.
+    STALLED = "stalled"
+
+
+class Ask(NamedTuple):
+    """A request to join, for the asker and all of its view."""
+
+    head_id: str
+    attempt: int
+    #: The last attempt failed.
+    troubled: bool = False
+
+
+class Notice(NamedTuple):
+    card: Card
+    group: str
+    phase: Phase = Phase.SEEKING
+    view: View | None = None
+    #: Unix time at which the peer first became a member; 0 until then. Only breaks ties.
+    since: float = 0.0
+    #: Settings that all members must share.
+    terms: Mapping[str, Any] = MappingProxyType({})
+    steps: int = 0
+    version: int = 0
+    run_id: str = ""
+    ask: Ask | None = None
+    #: The view that the peer is connecting to while it trains on.
+    plan: View | None = None
+    #: The id of the last plan that failed, and why.
+    failure: tuple[str, str] | None = None
+    #: While recovering: the ids of the survivors that it has heard from, once it knows them all.
+    reach: tuple[str, ...] | None = None
+    is_leader: bool = False
+    info: Mapping[str, Any] = MappingProxyType({})
+
+    @property
+    def is_head(self) -> bool:
+        in_view = self.phase is Phase.MEMBER and self.view is not None
+        return in_view and self.party[0].id == self.card.id
+
+    @property
+    def is_outside(self) -> bool:
+        return self.phase in (Phase.SEEKING, Phase.FOUNDING, Phase.STALLED)
+
+    @property
+    def party(self) -> tuple[Card, ...]:
+        """Those who go where it goes."""
+        return self.view.members if self.view else (self.card,)
+
+    def to_plain(self) -> dict[str, Any]:
+        return self._asdict() | {"terms": dict(self.terms), "info": dict(self.info)}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Notice":
+        raw = cls(**plain)
+        return raw._replace(
+            card=Card(*raw.card),
+            phase=Phase(raw.phase),
+            view=View.from_plain(raw.view),
+            ask=raw.ask and Ask(*raw.ask),
+            plan=View.from_plain(raw.plan),
+            failure=raw.failure and (raw.failure[0], raw.failure[1]),
+            reach=None if raw.reach is None else tuple(raw.reach),
+        )

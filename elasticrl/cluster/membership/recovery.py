@@ -1,0 +1,113 @@
+"""Regrouping after an epoch has failed. The survivors read each other's notices: no broker."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from elasticrl.cluster.address import format_address
+from elasticrl.cluster.membership import rules
+from elasticrl.cluster.membership.board import Board
+from elasticrl.cluster.membership.builder import Builder
+from elasticrl.cluster.membership.notices import Card, Notice, Phase, View
+from elasticrl.cluster.membership.rules import Presence
+from elasticrl.cluster.net.transport import Mesh
+from elasticrl.cluster.uid import create_uid
+
+logger = logging.getLogger(__name__)
+
+#: Seconds that a peer gets to show itself, even if the failure was a timeout.
+_GRACE = 0.5
+_ATTEMPTS = 4
+
+
+class Recovery:
+    def __init__(
+        self, board: Board, view: View, last_heard: float, pause: Callable[[float], object]
+    ) -> None:
+        self._board, self._view, self._last_heard, self._pause = board, view, last_heard, pause
+        self._tried = {view.id}
+        self._began = time.monotonic()
+        self._missing: dict[Card, Presence] = {}
+
+    def run(self) -> tuple[View, Mesh | None] | None:
+        """The next epoch; or None if the group has gone on without this peer."""
+        for _ in range(_ATTEMPTS):
+            view = self._agree()
+            if view is None:
+                break
+            self._log_losses(view)
+            if len(view.members) == 1 and Presence.ELSEWHERE in self._missing.values():
+                break
+            builder = self._connect(view)
+            if builder.ready:
+                return view, builder.take()
+            logger.warning("The survivors could not connect: %s", builder.failure())
+            self._view, self._last_heard = view, time.monotonic()
+        return None
+
+    def _agree(self) -> View | None:
+        board, me = self._board, self._board.card
+        others = [card for card in self._view.members if card != me]
+        interval = 0.005 * len(self._view.members)
+        self._began = time.monotonic()
+        board.post(phase=Phase.RECOVERING, view=self._view, plan=None, ask=None, reach=None)
+        board.watch(others, interval)
+        while time.monotonic() - self._began < 3 * board.timeout:
+            seen = {card: self._look_for(card) for card in others}
+            reaches = {}
+            for card, (presence, notice) in seen.items():
+                if presence in (Presence.LOST, Presence.ELSEWHERE):
+                    self._missing[card] = presence
+                elif notice is not None and presence is Presence.PRESENT:
+                    reaches[card.id] = notice.reach
+            for presence, notice in seen.values():
+                if notice is not None and presence is Presence.INVITING:
+                    return notice.view
+            if all(presence is not Presence.EXPECTED for presence, _ in seen.values()):
+                board.post(reach=tuple(reaches))
+                if members := rules.survivors(me, self._view, {me.id: tuple(reaches), **reaches}):
+                    return View(create_uid(), members)
+            self._pause(interval)
+        return None
+
+    def _look_for(self, card: Card) -> tuple[Presence, Notice | None]:
+        sighting, now, timeout = self._board.sighting(card), time.monotonic(), self._board.timeout
+        if sighting.dead:
+            return Presence.LOST, None
+        fresh = sighting.time >= max(self._began, now - timeout)
+        notice = sighting.notice if fresh else None
+        overdue = now > max(self._last_heard + timeout, self._began + _GRACE)
+        return rules.presence(self._board.card.id, notice, self._tried, overdue), notice
+
+    def _connect(self, view: View) -> Builder:
+        self._tried.add(view.id)
+        self._board.post(phase=Phase.REBUILDING, view=view, reach=None)
+        builder = Builder(view, self._board)
+        try:
+            while not builder.ready and not builder.failure():
+                self._pause(0.02)
+                for card in view.members:
+                    if card != self._board.card and self._has_given_up(card, view):
+                        builder.abandon(f"{card.name} dropped out")
+        except BaseException:
+            builder.abandon()
+            raise
+        return builder
+
+    def _has_given_up(self, card: Card, view: View) -> bool:
+        presence, notice = self._look_for(card)
+        if notice is not None and presence is Presence.PRESENT:
+            return notice.view == view
+        return presence is Presence.ELSEWHERE or self._board.sighting(card).dead
+
+    def _log_losses(self, view: View) -> None:
+        for card in self._view.members:
+            if view.has(card.id):
+                continue
+            address = format_address(*card.address)
+            if self._board.sighting(card).dead:
+                logger.warning("Dropped %s: it is gone (%s is closed)", card.name, address)
+            elif self._missing.get(card) is Presence.LOST:
+                logger.warning("Dropped %s: no answer from %s", card.name, address)
+            else:
+                logger.warning("Parted from %s at %s: it goes on apart", card.name, address)

@@ -1,0 +1,1 @@
+"""Moving bytes between peers, with a bound on every wait. Knows nothing of groups."""

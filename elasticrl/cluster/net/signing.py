@@ -1,0 +1,67 @@
+"""The token that keeps other people's peers out, and the messages that it signs."""
+
+import contextlib
+import hmac
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from elasticrl.errors import UserError
+
+_MAGIC = b"elasticrl/1 "
+_DIGEST_BYTES = 32
+
+
+def token_path() -> Path:
+    folder = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+    return Path(folder) / "elasticrl" / "token"
+
+
+def load_token() -> str:
+    """`ELASTICRL_TOKEN` if it is set, even to nothing; else a file that is made on first use."""
+    if "ELASTICRL_TOKEN" in os.environ:
+        return os.environ["ELASTICRL_TOKEN"].strip()
+    path = token_path()
+    try:
+        if not path.exists():
+            _create_token(path)
+        return path.read_text().strip()
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(
+            f"Cannot use the token file {path} ({error}). Set ELASTICRL_TOKEN to one secret "
+            "for the broker and all peers, or to nothing to go without."
+        ) from error
+
+
+def _create_token(path: Path) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # Made with mode 600.
+        draft.write(secrets.token_hex(32) + "\n")
+        draft.flush()
+        os.fsync(draft.fileno())
+        # Of peers that start together on a shared home, one wins and all read a whole file.
+        with contextlib.suppress(FileExistsError):
+            os.link(draft.name, path)
+
+
+class Signer:
+    """Signs a store's values. The key is signed too, so a value is good in one place only."""
+
+    def __init__(self, token: str) -> None:
+        self._secret = token.encode()
+
+    def sign(self, key: str, message: bytes) -> bytes:
+        digest = hmac.digest(self._secret, key.encode() + b"\0" + message, "sha256")
+        return _MAGIC + digest + message
+
+    def verify(self, key: str, value: bytes | None) -> bytes | None:
+        """The message, or None for nothing, for junk and for another token's."""
+        if value is None:
+            return None
+        message = value[len(_MAGIC) + _DIGEST_BYTES :]
+        return message if hmac.compare_digest(value, self.sign(key, message)) else None
+
+
+def looks_signed(value: bytes | None) -> bool:
+    return value is not None and value.startswith(_MAGIC)
