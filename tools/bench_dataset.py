@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
+from operator import truediv
 
 from nle import nethack
 from nle.dataset import Converter
@@ -22,14 +23,42 @@ from elasticrl.nethack.dataset.reader import SCREEN, converter_buffers
 from elasticrl.nethack.dataset.ttyrec import scan_file
 
 
-def converter_alone(games: list[Game], args: argparse.Namespace) -> int:
+def converter_alone(games: list[Game], args: argparse.Namespace) -> float:
+    started = time.process_time()
     for game in games:
         buffers = converter_buffers(args.unroll_length * (2 if game.labelled else 1))
         converter = Converter(*SCREEN, 3)
         converter.load_ttyrec(str(game.path))
         for _ in range(game.frames // args.unroll_length):
             converter.convert(*buffers)
-    return sum(game.frames - game.frames % args.unroll_length for game in games)
+    return _rate(sum(game.frames - game.frames % args.unroll_length for game in games), started)
+
+
+def single_pass(games: list[Game], args: argparse.Namespace) -> float:
+    """As in evaluation: exactly the converter's frames, with start-up and padding included."""
+    frames, started = 0, time.process_time()
+    with _open(games, args, lanes=4, loop=False) as batches:
+        while (batch := batches.get()) is not None:
+            frames += int(batch["valid"].sum())
+    return _rate(frames, started)
+
+
+def training(games: list[Game], args: argparse.Namespace) -> float:
+    """As many frames from a looping stream, timed from its first batch."""
+    count = max(1, sum(game.frames for game in games) // (args.batch_size * args.unroll_length))
+    with _open(games, args, lanes=args.batch_size, loop=True) as batches:
+        batches.get()
+        started = time.process_time()
+        return _rate(sum(int(batches.get()["valid"].sum()) for _ in range(count)), started)
+
+
+def indexing(games: list[Game], args: argparse.Namespace) -> float:
+    started = time.process_time()
+    return _rate(sum(scan_file(game.path).frames for game in games), started)
+
+
+def _rate(frames: int, started: float) -> float:
+    return frames / (time.process_time() - started)
 
 
 def _open(games: list[Game], args: argparse.Namespace, lanes: int, loop: bool) -> GameStream:
@@ -44,33 +73,13 @@ def _open(games: list[Game], args: argparse.Namespace, lanes: int, loop: bool) -
     )
 
 
-def stream(games: list[Game], args: argparse.Namespace) -> int:
-    frames = 0
-    with _open(games, args, args.batch_size, loop=False) as batches:
-        while (batch := batches.get()) is not None:
-            frames += int(batch["valid"].sum())
-    return frames
-
-
-def training_stream(games: list[Game], args: argparse.Namespace) -> int:
-    """As in training: looping, with many lanes. Opening and staggering the lanes is included."""
-    count = max(1, sum(game.frames for game in games) // (args.lanes * args.unroll_length))
-    with _open(games, args, args.lanes, loop=True) as batches:
-        return sum(int(batches.get()["valid"].sum()) for _ in range(count))
-
-
-def indexing(games: list[Game], args: argparse.Namespace) -> int:
-    return sum(scan_file(game.path).frames for game in games)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("path", help="a folder of games")
     parser.add_argument("--games", type=int, default=10, help="use at most this many")
-    parser.add_argument("--batch-size", type=int, default=4, help="lanes of the single pass")
-    parser.add_argument("--lanes", type=int, default=128, help="lanes of the training stream")
+    parser.add_argument("--batch-size", type=int, default=128, help="of the looping stream")
     parser.add_argument("--unroll-length", type=int, default=32)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
@@ -86,16 +95,16 @@ def main() -> None:
         )
         games = select_games(config, "@").train
         for _ in range(args.rounds):
-            for contestant in (converter_alone, stream, training_stream, indexing):
-                started = time.process_time()
-                frames = contestant(games, args)
-                rates[contestant.__name__].append(frames / (time.process_time() - started))
-    ratios = [a / b for a, b in zip(rates["stream"], rates["converter_alone"], strict=True)]
+            for contestant in (converter_alone, single_pass, training, indexing):
+                rates[contestant.__name__].append(contestant(games, args))
     result = {
         "games": len(games),
         "frames": sum(game.frames for game in games),
         "frames_per_cpu_second": {name: round(statistics.median(r)) for name, r in rates.items()},
-        "stream_over_converter_alone": round(statistics.median(ratios), 3),
+        "share_of_converter_alone": {
+            name: round(statistics.median(map(truediv, rates[name], rates["converter_alone"])), 3)
+            for name in ("single_pass", "training")
+        },
     }
     print(json.dumps(result, indent=2))
 

@@ -1,12 +1,12 @@
-"""`elasticrl dataset`: inspect a folder of recorded games, or record more."""
+"""Inspect a folder of recorded NetHack games, or record more."""
 
 import argparse
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from elasticrl.cli import positive_int
 from elasticrl.errors import UserError
 
 INFO_EXAMPLES = """\
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     record.add_argument("out", metavar="OUT", help="a folder, to which the games are added")
     record.add_argument("--checkpoint", metavar="FILE", help="who plays (default: random actions)")
     record.add_argument(
-        "--episodes", type=_at_least(1), default=1, metavar="N", help="games to play (default: 1)"
+        "--episodes", type=positive_int, default=1, metavar="N", help="games to play (default: 1)"
     )
     record.add_argument("--task", help="a NetHack task (default: the checkpoint's, or challenge)")
     record.add_argument(
@@ -54,30 +54,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     record.add_argument(
         "--max-steps",
-        type=_at_least(1),
+        type=positive_int,
         metavar="N",
         help="quit a game after N steps (default: the checkpoint's limit, or 100000)",
     )
     record.add_argument(
-        "--seed", type=_at_least(0), metavar="S", help="makes the games and actions repeatable"
+        "--seed", type=int, metavar="S", help="makes the games and actions repeatable"
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.dataset_command == "info":
-        _info(args)
-    else:
-        _record(args)
+    from elasticrl.reporting.text_log import ScreenHandler, logging_to
+
+    with logging_to(ScreenHandler(), "%(message)s"):
+        if args.dataset_command == "info":
+            _info(args)
+        else:
+            _record(args)
     return 0
-
-
-def _at_least(least: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
-        return int(text)
-
-    return integer
 
 
 def _info(args: argparse.Namespace) -> None:
@@ -146,20 +140,23 @@ def _record(args: argparse.Namespace) -> None:
 
 def _agent_settings(args: argparse.Namespace) -> dict[str, Any]:
     """The agent, and the environment as it was in training."""
-    from elasticrl.nethack.environment import TASKS, nethack_factory
+    import torch
+    from gymnasium.spaces import Discrete
+
+    from elasticrl.nethack.config import TASK_NAMES
     from elasticrl.saved import load_agent
 
-    agent = load_agent(args.checkpoint)
+    torch.set_num_threads(1)
+    agent = load_agent(args.checkpoint, ["device=cpu"])
     config, env = agent.config, agent.config.env
-    if env.name not in TASKS:
+    if env.name not in TASK_NAMES:
         raise UserError(
             f"{args.checkpoint} was trained on '{env.name}'. Only a NetHack agent can record games."
         )
-    with nethack_factory(env.name, config, None, dict(env.kwargs))() as trained_on:
-        num_actions = len(trained_on.actions)
+    assert isinstance(agent.task.actions, Discrete)
     return {
         "player": agent.player(seed=args.seed),
-        "num_actions": num_actions,
+        "num_actions": int(agent.task.actions.n),
         "task": env.name,
         "config": config,
         "max_episode_steps": env.max_episode_steps,

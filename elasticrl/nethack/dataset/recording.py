@@ -43,7 +43,7 @@ def record_games(
 
     With no `player`, actions are uniformly random. `num_actions` is how many the player knows.
     """
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(None if seed is None else seed % 2**63)
     numbers = itertools.count(1)
     for _ in range(episodes):
         # NLE holds the xlogfile's path in a short buffer, and an interrupted game should not

@@ -32,7 +32,6 @@ def read_xlogfile(path: Path) -> Xlog:
             lines += 1
             fields = {key: value for key, _, value in (f.partition("=") for f in line.split("\t"))}
             if name := fields.get("ttyrecname"):
-                # Later games appended to the same file repeat its name; the first one is read.
                 outcomes.setdefault(name, _outcome(fields))
             else:
                 nameless += 1

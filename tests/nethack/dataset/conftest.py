@@ -24,3 +24,8 @@ def select(folder, tmp_path):
         return select_games(DatasetConfig(**defaults | settings), character)
 
     return select
+
+
+@pytest.fixture(autouse=True)
+def only_warnings_are_captured(caplog):
+    caplog.set_level("WARNING", "elasticrl")

@@ -1,24 +1,26 @@
-import argparse
 import json
 
 import nle.dataset
 import numpy as np
 import pytest
+import torch
 from nle import nethack
 
-from elasticrl.cli import dataset
-from elasticrl.errors import UserError
+from elasticrl.catalog import build_model, find_task
+from elasticrl.cli import main
+from elasticrl.config import from_flags
 from elasticrl.nethack.dataset.recording import record_games
 from tests.nethack.dataset.games import read_game, write_game
 
 
 @pytest.fixture
 def command(capsys):
-    def command(*words):
-        parser = argparse.ArgumentParser()
-        dataset.add_arguments(parser)
-        assert dataset.run(parser.parse_args([str(word) for word in words])) == 0
-        return capsys.readouterr().out
+    """Runs `elasticrl dataset`, and gives its output, or its complaint if it is to fail."""
+
+    def command(*words, status=0):
+        assert main(["dataset", *map(str, words)]) == status
+        printed = capsys.readouterr()
+        return printed.err if status else printed.out
 
     return command
 
@@ -61,10 +63,9 @@ def test_info_builds_the_index_that_training_uses(folder, command, select, tmp_p
     assert select().train[0].labels.shard in shards
 
 
-def test_info_fails_without_games_and_says_why(folder, command, capsys):
+def test_info_fails_without_games_and_says_why(folder, command):
     (folder / "a.ttyrec3.bz2").write_text("text")
-    with pytest.raises(UserError, match=r"No usable game.*a\.ttyrec3\.bz2: not bzip2"):
-        command("info", folder)
+    assert "a.ttyrec3.bz2: not bzip2" in command("info", folder, status=2)
 
 
 def test_recorded_games_are_added_repeatable_and_read_by_both_readers(
@@ -72,6 +73,7 @@ def test_recorded_games_are_added_repeatable_and_read_by_both_readers(
 ):
     for _ in range(2):
         command("record", folder, "--episodes", 2, "--seed", 7, "--max-steps", 40)
+    caplog.clear()
     games = select().train
     assert [game.path.parent.name for game in games] == ["000001", "000002", "000003", "000004"]
     assert not caplog.messages
@@ -102,15 +104,26 @@ def test_a_game_that_nethack_does_not_log_gets_a_line(folder, select, tmp_path, 
 
 def test_record_refuses_bad_input_before_playing(folder, command):
     out = folder / "out"
-    with pytest.raises(UserError, match="Did you mean 'score'"):
-        command("record", out, "--task", "scor")
-    with pytest.raises(UserError, match="character 'x'"):
-        command("record", out, "--character", "x")
-    with pytest.raises(UserError, match="knows 23 actions"):
-        next(record_games(out, episodes=1, num_actions=23))
-    with pytest.raises(SystemExit):
-        command("record", out, "--episodes", 0)
+    assert "Did you mean 'score'" in command("record", out, "--task", "scor", status=2)
+    assert "character 'x'" in command("record", out, "--character", "x", status=2)
+    assert "--episodes" in command("record", out, "--episodes", 0, status=2)
+    assert "none.tar" in command("record", out, "--checkpoint", folder / "none.tar", status=2)
     assert not out.exists()
     out.touch()
-    with pytest.raises(UserError, match="Cannot write games"):
-        command("record", out)
+    assert "Cannot write games" in command("record", out, status=2)
+
+
+def test_a_checkpoint_plays_in_the_game_it_was_trained_on(folder, command, select, tmp_path):
+    settings = ["env.name=score", "env.max_episode_steps=12", "character=val-dwa-law-fem"]
+    config = from_flags({}, [*settings, "model=CDGPT5", "cdgpt5_xxl_decoder=false"])
+    weights = build_model(config, find_task(config)).state_dict()
+    weights["policy.bias"][22] = 100  # Always search.
+    path = tmp_path / "checkpoint.tar"
+    torch.save({"format": 1, "learner_state": {"model": weights}, "flags": config.to_flags()}, path)
+
+    command("record", folder, "--checkpoint", path, "--seed", 1)
+    (game,) = select().train
+    assert game.character == "val-dwa-law-fem"
+    assert (read_game(game, keys=b"s")["action"] == 0).sum() == 12
+    complaint = command("record", folder, "--checkpoint", path, "--task", "challenge", status=2)
+    assert "knows 23 actions" in complaint
