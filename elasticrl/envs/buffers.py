@@ -3,8 +3,9 @@
 import math
 import mmap
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,15 @@ from elasticrl.envs.spaces import Spaces
 from elasticrl.errors import UserError
 
 _CACHE_LINE = 64
+_COLUMNS = (
+    ("reward", "float32"),
+    ("done", "bool"),
+    ("truncated", "bool"),
+    ("interrupted", "bool"),
+    ("episode_return", "float64"),
+    ("episode_length", "int64"),
+    ("env_ids", "int64"),
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -41,20 +51,18 @@ class StepResult:
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "StepResult":
         """A result that holds `function` of each array, and no `info`."""
-        return StepResult(
-            {key: function(array) for key, array in self.observation.items()},
-            {key: function(array) for key, array in self.final_observation.items()},
-            *map(function, self._columns()),
-        )
+        return StepResult.from_leaves(self.observation, map(function, self.leaves()))
 
     def leaves(self) -> Iterator[np.ndarray]:
         yield from self.observation.values()
         yield from self.final_observation.values()
-        yield from self._columns()
+        yield from (getattr(self, name) for name, _ in _COLUMNS)
 
-    def _columns(self) -> tuple[np.ndarray, ...]:
-        flags = (self.done, self.truncated, self.interrupted)
-        return (self.reward, *flags, self.episode_return, self.episode_length, self.env_ids)
+    @staticmethod
+    def from_leaves(keys: Collection[str], leaves: Iterator[np.ndarray]) -> "StepResult":
+        observation, final = ({key: next(leaves) for key in keys} for _ in range(2))
+        columns: dict[str, Any] = {name: next(leaves) for name, _ in _COLUMNS}
+        return StepResult(observation, final, **columns)
 
 
 class Buffers:
@@ -62,20 +70,16 @@ class Buffers:
 
     def __init__(self, spaces: Spaces, num_envs: int, file: int | None = None) -> None:
         observed = spaces.observation_formats()
-        columns = [np.float32, np.bool_, np.bool_, np.bool_, np.float64, np.int64, np.int64]
         formats = [
             *observed.values(),
             *observed.values(),
-            *(((), np.dtype(dtype)) for dtype in (*columns, np.uint8, np.uint8)),
+            *(((), np.dtype(dtype)) for _, dtype in _COLUMNS),
+            *[((), np.dtype(np.uint8))] * 2,
             spaces.action_format(),
         ]
         arrays = _allocate(formats, num_envs, file)
         self.spaces = spaces
-        self.results = StepResult(
-            {key: next(arrays) for key in observed},
-            {key: next(arrays) for key in observed},
-            *(next(arrays) for _ in columns),
-        )
+        self.results = StepResult.from_leaves(observed, arrays)
         self.results.env_ids[:] = np.arange(num_envs)
         #: Failures of each environment since it last finished an episode.
         self.strikes = next(arrays)

@@ -164,7 +164,8 @@ class PlainRunner(Runner):
         self._clock = clock = self._clock + 1
         # This loop is the pool's cost per environment. Memory views take scalars twice as fast
         # as arrays do, and an observation is copied at once since its buffer may be reused.
-        cursor, rewards = self._builder.cursor, self._rewards.data
+        cursor = self._builder.cursor
+        rewards: Any = self._rewards.data
         keyed = tuple(out.observation.items())
         lone = None if self._keyed else out.observation.get(LONE_KEY)
         for row, env_id, step, action, deadline in zip(
@@ -268,7 +269,7 @@ class VectorRunner(Runner):
         out, vector = self._out, self._vector
         (cut,) = out.truncated.nonzero()
         if vector.resets_itself:
-            for row in cut:
+            for row in cut.tolist():
                 self._write(out.final_observation, row, protocols.select(info["final_obs"], row))
             info = info.get("final_info", {})
         elif len(cut):

@@ -1,5 +1,6 @@
 """What a step returns."""
 
+import mmap
 import random
 import threading
 
@@ -207,7 +208,8 @@ def test_environments_past_memory_are_refused_before_they_are_all_built(monkeypa
     built = []
 
     def heavy():
-        built.append(np.ones(1 << 22, np.uint8))
+        built.append(mmap.mmap(-1, 1 << 22))  # new pages, whatever the allocator has kept
+        built[-1].write(bytes(1 << 22))
         assert len(built) < 200
         return toys.Counter()
 
