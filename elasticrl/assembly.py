@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from elasticrl.algorithms.contract import Algorithm
@@ -13,6 +14,7 @@ from elasticrl.algorithms.kickstarting import Teacher
 from elasticrl.algorithms.optimizer import ClippedAdam
 from elasticrl.catalog import Task, build_model, find_task
 from elasticrl.config import Config
+from elasticrl.envs.memory import gibibytes, memory_limit
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Model
 from elasticrl.models.runner import Runner
@@ -24,6 +26,7 @@ from elasticrl.weights import Checkpoint, read_checkpoint
 
 log = logging.getLogger(__name__)
 
+BYTES_OF_SCALARS_IN_A_FRAME = 40
 Saved = tuple[Path, Checkpoint]
 
 
@@ -57,6 +60,7 @@ def assemble(config: Config, resumed: Saved | None, device: torch.device) -> Ass
         autocast=config.autocast,
         compiled=config.compile,
     )
+    _require_memory(config, task, runner)
     statistics = Statistics()
     replica = Replica(runner, _algorithm(config, task, runner, statistics), statistics)
     if resumed:
@@ -81,6 +85,24 @@ def _load(model: Model, config: Config, source: Saved, *, resuming: bool) -> Non
     load_weights(model, checkpoint, path, cure)
     if changes:
         log.warning("Resuming with changed settings: %s.", changes)
+
+
+def _require_memory(config: Config, task: Task, runner: Runner) -> None:
+    """A lower bound, since it leaves out the activations."""
+    if runner.device.type != "cpu":
+        return
+    shown = [task.observations[key] for key in runner.observation_keys]
+    frame = sum(np.asarray(space.sample()).nbytes for space in shown)
+    frame += 4 * runner.distribution.num_logits + BYTES_OF_SCALARS_IN_A_FRAME
+    unrolls = config.actor_batch_size * config.num_actor_batches + 2 * config.batch_size
+    weights = sum(each.nbytes * (4 if each.requires_grad else 1) for each in runner.model.parameters())
+    needed = weights + unrolls * (config.unroll_length + 1) * frame
+    if needed > memory_limit():
+        raise UserError(
+            f"The model and its unrolls need at least {gibibytes(needed)}, and there is "
+            f"{gibibytes(memory_limit())} of memory. Lower unroll_length, batch_size or "
+            "actor_batch_size."
+        )
 
 
 def _share_lstm(model: Model, config: Config, *, load: bool) -> None:

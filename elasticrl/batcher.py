@@ -9,7 +9,7 @@ from elasticrl.nest import Nest, leaves, map_leaves
 
 
 class Batcher:
-    """Fills batches that are `size` long on axis `dim`. Inputs are copied, never kept or changed."""
+    """Fills batches that are `size` long on axis `dim`. Inputs are copied, never changed."""
 
     def __init__(self, size: int, device: str | torch.device = "cpu", dim: int = 0) -> None:
         if size < 1:

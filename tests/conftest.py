@@ -16,3 +16,13 @@ def lab(tmp_path):
 
     with Lab(tmp_path) as lab:
         yield lab
+
+
+@pytest.fixture
+def solo(tmp_path, monkeypatch):
+    """A lone peer in this process, working in a temporary folder."""
+    from tests.solo import Solo
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MALLOC_PERTURB_", "0")  # leaves this process's allocator as it is
+    return Solo(tmp_path)

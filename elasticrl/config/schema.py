@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from elasticrl.algorithms.config import ActorCriticConfig, OptimizerConfig
-from elasticrl.cluster.address import parse_address
 from elasticrl.cluster.config import ClusterConfig
 from elasticrl.envs.config import EnvConfig
 from elasticrl.errors import UserError
@@ -74,8 +73,6 @@ class Config(
         for component in Config.__bases__:
             component.check(self)  # type: ignore[attr-defined]
         self.env.check()
-        if self.connect is not None:
-            parse_address(self.connect)
         if self.virtual_batch_exact and self.virtual_batch_size % self.batch_size:
             raise UserError(
                 f"With virtual_batch_exact, virtual_batch_size ({self.virtual_batch_size}) must be "

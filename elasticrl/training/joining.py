@@ -1,13 +1,16 @@
 """Connects a peer to its broker, or hosts one."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
 
 from torch import nn
 
-from elasticrl.cluster import Accumulator, Broker, Group, Rpc
-from elasticrl.cluster.address import check_broker
+from elasticrl.cluster import Accumulator, Broker, Group, Rpc, check_broker, parse_address
 from elasticrl.cluster.config import ClusterConfig
+from elasticrl.errors import UserError
 from elasticrl.reporting.config import ReportingConfig
 
 log = logging.getLogger(__name__)
@@ -17,15 +20,7 @@ def open_group(
     stack: ExitStack, cluster: ClusterConfig, run: ReportingConfig, model: nn.Module
 ) -> tuple[Group, Accumulator]:
     """Nothing is sent until their first `update()`. `stack` closes them."""
-    address = cluster.connect
-    if address is None:
-        broker = stack.enter_context(closing(Broker()))
-        broker.listen("127.0.0.1:0", fresh=True)
-        address = broker.address
-        log.info("Hosting a broker. To add a peer, run the same command with connect=%s", address)
-    else:
-        check_broker(address, cluster.connect_timeout)
-
+    address = _find_broker(stack, cluster)
     rpc = stack.enter_context(closing(Rpc()))
     rpc.set_name(run.local_name)
     rpc.connect(address)
@@ -36,6 +31,30 @@ def open_group(
     accumulator = Accumulator("model", model.parameters(), model.buffers(), group=group)
     stack.enter_context(closing(accumulator)).configure(cluster)
     return group, accumulator
+
+
+def _find_broker(stack: ExitStack, cluster: ClusterConfig) -> str | Callable[[], str | None]:
+    if cluster.connect is None:
+        broker = stack.enter_context(closing(Broker()))
+        broker.listen("127.0.0.1:0")
+        log.info("Hosting a broker. To add a peer, repeat this with connect=%s", broker.address)
+        return str(broker.address)
+    if cluster.connect.startswith("@"):
+        # The broker may be a job that is still queued, so it is waited for without limit.
+        file = Path(cluster.connect[1:]).expanduser()
+        log.info("Looking for the broker's address in %s", file)
+        return partial(_read_address, file)
+    check_broker(cluster.connect, cluster.connect_timeout)
+    return cluster.connect
+
+
+def _read_address(file: Path) -> str | None:
+    try:
+        address = file.read_text(errors="replace").strip()
+        parse_address(address)
+    except (OSError, UserError):
+        return None
+    return address
 
 
 def announce_savedir(group: Group, accumulator: Accumulator, savedir: str) -> None:

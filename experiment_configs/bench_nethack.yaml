@@ -1,0 +1,13 @@
+# Benchmark W3: the NetHack Challenge, CDGPT5 with 6M parameters, and 1,024 samples a step.
+env:
+  name: challenge
+model: CDGPT5
+cdgpt5_xxl_decoder: false
+total_steps: 1_000_000
+log_interval: 5
+
+num_actor_batches: 2
+actor_batch_size: 32
+batch_size: 32
+virtual_batch_size: 32
+unroll_length: 32

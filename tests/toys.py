@@ -1,0 +1,127 @@
+"""Small environments whose right answers are known. Use them as `env.name=tests.toys:Name-v0`."""
+
+import os
+import time
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Toy(gymnasium.Env):
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def __init_subclass__(cls):
+        if f"{cls.__name__}-v0" not in gymnasium.registry:
+            gymnasium.register(f"{cls.__name__}-v0", f"{__name__}:{cls.__name__}")
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        self.begin()
+        return self._observation(), {}
+
+    def step(self, action):
+        self.t += 1
+        reward, terminated = self.advance(action)
+        return self._observation(), reward, terminated, False, self.info()
+
+    def _observation(self):
+        return np.asarray(self.observe(), np.float32)
+
+    def begin(self):
+        pass
+
+    def observe(self):
+        return 0, 1
+
+    def info(self):
+        return {}
+
+
+class Counter(Toy):
+    """Shows the steps of its episode and of its life. The reward is the second of those."""
+
+    def __init__(self, length=5):
+        self.length, self.age = length, 0
+
+    def observe(self):
+        return self.t, self.age
+
+    def advance(self, action):
+        self.age += 1
+        return self.age, self.t == self.length
+
+    def info(self):
+        return {"age": self.age, "word": "text"}
+
+
+class LastStep(Toy):
+    """Only the action on every fourth step matters."""
+
+    def observe(self):
+        return self.t == 3, 1
+
+    def advance(self, action):
+        return float(self.t == 4 and action == 1), self.t == 4
+
+
+class Forever(Toy):
+    """Pays 1 a step, and never ends by itself."""
+
+    def advance(self, action):
+        return 1.0, False
+
+
+class Recall(Toy):
+    """Shows a cue, and three steps later pays for repeating it."""
+
+    def begin(self):
+        self.cue = self.np_random.integers(2)
+
+    def observe(self):
+        return (2 * self.cue - 1) * (self.t == 0), self.t == 2
+
+    def advance(self, action):
+        return float(self.t == 3 and action == self.cue), self.t == 3
+
+
+class Faulty(Toy):
+    """Misbehaves on every `every`th step of its life."""
+
+    def __init__(self, fault="nan", every=50):
+        self.fault, self.every, self.age = fault, every, 0
+
+    def advance(self, action):
+        self.age += 1
+        if self.age % self.every:
+            return 1.0, self.t == 10
+        if self.fault == "raise":
+            raise ValueError("the toy broke")
+        if self.fault == "hang":
+            time.sleep(600)
+        if self.fault == "segfault":
+            os.kill(os.getpid(), 11)
+        return float("nan"), self.t == 10
+
+
+class Drowsy(Toy):
+    """Sleeps through each step, so that many peers can share few cores."""
+
+    def __init__(self, seconds=0.001):
+        self.seconds = seconds
+
+    def advance(self, action):
+        time.sleep(self.seconds)
+        return float(action), self.t == 10
+
+
+class Uneven(Toy):
+    """Its episodes last 1 step or 50, at random, and pay 1 a step."""
+
+    def begin(self):
+        self.length = self.np_random.choice([1, 50])
+
+    def advance(self, action):
+        return 1.0, self.t == self.length
