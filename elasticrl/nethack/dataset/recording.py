@@ -5,6 +5,7 @@ import itertools
 import shutil
 import tempfile
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,7 +52,8 @@ def record_games(
         with tempfile.TemporaryDirectory(prefix="elasticrl-record-") as scratch:
             options = {**(kwargs or {}), "savedir": scratch, "save_ttyrec_every": 1}
             create = nethack_factory(task, config or NetHackConfig(), max_episode_steps, options)
-            with create() as env:
+            with create() as env, warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*smooth quitting")  # See _ensure_logged.
                 if num_actions not in (None, len(env.actions)):
                     raise UserError(
                         f"The agent knows {num_actions} actions, but the task '{task}' has "
