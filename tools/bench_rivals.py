@@ -1,0 +1,96 @@
+"""Compare elasticrl with Stable-Baselines3, Sample Factory and PufferLib on the same work.
+
+Installs the rivals from PyPI on first use, runs every trainer in turn, and prints a Markdown table.
+Run it on Linux, on an otherwise idle machine; on a larger one, under `taskset -c 0,1`, since the
+rivals' settings are those for two cores. It needs the atari extra, and a C++ compiler.
+"""
+
+import argparse
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+from rivals import contest, install, ours, report
+from rivals.job import Job
+from rivals.measure import BenchmarkError
+from rivals.workloads import OURS, OURS_VECTORIZED, RIVALS, WORKLOADS
+
+from elasticrl.errors import UserError
+
+CACHE = Path(__file__).resolve().parents[1] / "build/rivals"
+
+
+def job_change(text: str) -> tuple[str, object]:
+    key, _, value = text.partition("=")
+    if key not in {each.name for each in dataclasses.fields(Job)}:
+        raise argparse.ArgumentTypeError(f"'{key}' is not a field in tools/rivals/job.py")
+    return key, json.loads(value)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, trainers = parser.add_argument, (OURS, OURS_VECTORIZED, *RIVALS)
+    add("--workloads", nargs="+", choices=WORKLOADS, default=["W3", "W2", "W4", "W1"])
+    add("--trainers", nargs="+", choices=trainers, default=trainers)
+    add("--repeats", type=int, default=3)
+    add("--seconds", type=float, help="of each rate's window (default: the workload's own)")
+    add(
+        "--allocators",
+        choices=("auto", "both", "tuned", "stock"),
+        default="auto",
+        help="auto is both where the allocator matters (W3, W4), and tuned elsewhere",
+    )
+    add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of our config")
+    add(
+        "--set-rivals",
+        nargs="+",
+        default=[],
+        type=job_change,
+        metavar="KEY=JSON",
+        help="changes to the rivals' settings, as threads=1 workers=2",
+    )
+    add("--cache", type=Path, default=CACHE, help="where rivals are installed")
+    add("--json", type=Path, default=CACHE / "rivals.json", help="where the raw runs go")
+    add("--install-only", action="store_true")
+    args = parser.parse_args()
+    if args.repeats < 1 or (args.seconds is not None and not args.seconds > 0):
+        parser.error("--repeats and --seconds must be above 0")
+    return args
+
+
+def main(args: argparse.Namespace) -> int:
+    planned = contest.entries(args.workloads, args.trainers, args.allocators)
+    if not planned:
+        raise UserError("None of those trainers runs any of those workloads.")
+    rivals = [each for each in RIVALS if any(entry.trainer == each for entry in planned)]
+    pythons = {rival: install.install(rival, args.cache.absolute()) for rival in rivals}
+    if args.install_only:
+        return 0
+    for name in args.workloads:
+        ours.work_of(WORKLOADS[name].config, args.set)  # a mistake should show before any run
+    releases = [install.release(rival) for rival in rivals]
+    runs: list[dict] = []
+    try:
+        for entry in contest.interleaved(planned, args.repeats):
+            python = pythons.get(entry.trainer)
+            runs.append(contest.run(entry, python, args.seconds, args.set, dict(args.set_rivals)))
+            figures = (f"{k}={v:,.1f}" for k, v in runs[-1].items() if isinstance(v, float))
+            print(*entry, *figures, file=sys.stderr)
+            report.save(args.json, runs, releases=releases)
+    finally:
+        print(f"{'; '.join([report.hardware(), *releases])}.\n\n{report.comparison(runs)}")
+        print(f"\nRaw runs: {args.json}", file=sys.stderr)
+    return int(any("error" in run for run in runs))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(parse_arguments()))
+    except UserError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
+    except BenchmarkError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""The parts of `bench_rivals.py` and `bench_scaling.py`."""

@@ -1,0 +1,78 @@
+"""Plans the runs of a comparison, and makes one."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import job, ours
+from .measure import STOCK_ALLOCATOR, TUNED_ALLOCATOR, BenchmarkError, Command, Trial
+from .workloads import RIVALS, WORKLOADS
+
+TIMEOUT = 90.0
+
+
+class Entry(NamedTuple):
+    workload: str
+    trainer: str
+    #: `tuned` as we tune it, or glibc's `stock`.
+    allocator: str
+
+
+def entries(workloads: Sequence[str], trainers: Collection[str], allocators: str) -> list[Entry]:
+    planned = []
+    for name in workloads:
+        workload = WORKLOADS[name]
+        both = allocators == "both" or (allocators == "auto" and workload.allocator_matters)
+        kinds = ("tuned", "stock") if both else ("stock" if allocators == "stock" else "tuned",)
+        able = [each for each in (*workload.targets, *workload.rivals) if each in trainers]
+        planned += [Entry(name, trainer, kind) for kind in kinds for trainer in able]
+    return planned
+
+
+def interleaved(planned: Sequence[Entry], repeats: int) -> Iterator[Entry]:
+    """A workload at a time, in rounds that alternate in direction, so that drift favours no one."""
+    for name in dict.fromkeys(entry.workload for entry in planned):
+        field = [entry for entry in planned if entry.workload == name]
+        for repeat in range(repeats):
+            yield from reversed(field) if repeat % 2 else field
+
+
+def run(
+    entry: Entry,
+    python: Path | None,
+    seconds: float | None,
+    overrides: Sequence[str],
+    rival_changes: dict[str, Any],
+) -> dict:
+    """One run's record. `python` is the rival's. A failure is recorded, as `error`."""
+    workload = WORKLOADS[entry.workload]
+    work = ours.work_of(workload.config, overrides)
+    tuned = entry.allocator == "tuned"
+    if entry.trainer in RIVALS:
+        work = replace(work, **workload.rivals[entry.trainer] | rival_changes)
+        module = f"rivals.train_{entry.trainer.replace('-', '_')}"
+        variables = {"OMP_NUM_THREADS": str(work.threads)} | (TUNED_ALLOCATOR if tuned else {})
+        command = Command([str(python), "-m", module, json.dumps(asdict(work))], variables)
+        metrics = job.METRICS
+        settings: Any = {key: value for key, value in asdict(work).items() if key != "flags"}
+    else:
+        settings = ours.for_a_rate(work) if workload.seconds else ["log_interval=0.05"]
+        settings += ["env.vectorized=true"] * entry.trainer.endswith("vectorized") + [*overrides]
+        command = ours.peer(workload.config, settings)
+        command.variables = {} if tuned else STOCK_ALLOCATOR
+        metrics = ours.METRICS
+
+    with tempfile.TemporaryDirectory() as folder, Trial([command], Path(folder), metrics) as trial:
+        try:
+            if workload.seconds is None:
+                result = trial.time_to_solve(TIMEOUT)
+            else:
+                result = trial.rate(work.cycle, seconds or workload.seconds, TIMEOUT)
+        except BenchmarkError as error:
+            print(f"{' '.join(entry)} failed. {error}", file=sys.stderr)
+            result = {"error": str(error)}
+    return entry._asdict() | result | {"settings": settings}
