@@ -1,6 +1,6 @@
 """Time CDGPT5 on one CPU thread, by part, on the fast path and as its plain twin.
 
-    python tools/bench_model.py [--frames challenge|score|noise] [--batch-size 32] [--repeats 7]
+    python tools/bench_model.py [--frames challenge|score|noise|FOLDER] [--batch-size 32]
 
 A round is what one update costs the model: acting on an unroll frame by frame, preparation
 included, and a forward and backward pass over that unroll and the frame after it. Every round has
@@ -10,6 +10,7 @@ new frames, the two forms take turns, and the figures are medians of CPU time.
 import argparse
 import ctypes
 import statistics
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from unittest import mock
 import numpy as np
 import torch
 from gymnasium import spaces
+from nle import nethack
 from rich.console import Console
 from rich.table import Table
 from torch import Tensor
@@ -26,6 +28,7 @@ from elasticrl.models.contract import Tensors
 from elasticrl.models.dense import Product
 from elasticrl.models.paths import FastPath, PlainPath
 from elasticrl.nethack.config import NetHackConfig
+from elasticrl.nethack.dataset import DatasetConfig, GameStream, select_games
 from elasticrl.nethack.environment import TASKS, nethack_factory
 from elasticrl.nethack.models import CDGPT5
 
@@ -62,6 +65,22 @@ def played(task: str, steps: int, lanes: int) -> Iterator[Tensors]:
             key: torch.from_numpy(np.array([[frame[key] for frame in row] for row in rows]))
             for key in rows[0][0]
         }
+
+
+def recorded(folder: str, steps: int, lanes: int) -> Iterator[Tensors]:
+    """Unrolls of recorded games, with each lane taken from a different stretch of play."""
+    with tempfile.TemporaryDirectory() as scratch:
+        config = DatasetConfig(dataset_path=folder, db_filename=f"{scratch}/index.db")
+        sizes = {"batch_size": 1, "unroll_length": 10 * steps, "threads": 1}
+        with GameStream(
+            select_games(config).train, keys=nethack.ACTIONS, seed=[0], **sizes
+        ) as games:
+            while True:
+                stretches = [games.get() for _ in range(lanes)]
+                yield {
+                    key: torch.from_numpy(np.hstack([each[key][:steps] for each in stretches]))
+                    for key in (*KEYS, "prev_action", "done")
+                }
 
 
 def noise(steps: int, lanes: int) -> Iterator[Tensors]:
@@ -183,7 +202,7 @@ def report(samples: dict[tuple[str, ...], list[float]], steps: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time CDGPT5 by part, fast and plain.")
-    parser.add_argument("--frames", default="challenge", choices=[*TASKS, "noise"])
+    parser.add_argument("--frames", default="challenge", help="a task, noise, or a folder of games")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--unroll-length", type=int, default=32)
     parser.add_argument("--repeats", type=int, default=7)
@@ -203,7 +222,8 @@ def main() -> None:
         models[form] = CDGPT5(observations, spaces.Discrete(121), config)
 
     shape = arguments.unroll_length + 1, arguments.batch_size
-    unrolls = noise(*shape) if arguments.frames == "noise" else played(arguments.frames, *shape)
+    source = played if arguments.frames in TASKS else recorded
+    unrolls = noise(*shape) if arguments.frames == "noise" else source(arguments.frames, *shape)
     samples = defaultdict(list)
     for _ in range(8):  # oneDNN compiles code for each shape that it meets.
         time_round(models["fast"], next(unrolls))
@@ -214,6 +234,7 @@ def main() -> None:
                 samples[form, *key].append(seconds)
         for phase, flops in product_flops(models["fast"], unroll).items():
             samples["flops", phase].append(flops)
+    unrolls.close()
     report(samples, arguments.unroll_length * arguments.batch_size)
 
 

@@ -113,7 +113,7 @@ class EpisodicTransformer(nn.Module):
     ) -> tuple[Tensor, State]:
         """Tokens `[T, B, width]` to outputs of that shape; `done[t]` opens a window at frame t."""
         filled, *caches = state
-        window = Window.of(done, filled, self.length)
+        window = Window.of(done.bool(), filled, self.length)
         x = code(tokens, window.positions)
         for number, layer in enumerate(self.layers):
             assert isinstance(layer, EpisodicLayer)

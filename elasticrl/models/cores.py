@@ -18,6 +18,11 @@ from elasticrl.models.rows import Rows, gather, scatter
 class EpisodicLSTM(nn.LSTM):
     """One LSTM layer, with `nn.LSTM`'s parameters, whose state is zeroed where `done` is set."""
 
+    weight_ih_l0: nn.Parameter
+    weight_hh_l0: nn.Parameter
+    bias_ih_l0: nn.Parameter
+    bias_hh_l0: nn.Parameter
+
     def __init__(self, input_size: int, hidden_size: int) -> None:
         super().__init__(input_size, hidden_size)
 
@@ -34,7 +39,7 @@ class EpisodicLSTM(nn.LSTM):
     def unroll_plainly(self, features: Tensor, done: Tensor, state: State) -> tuple[Tensor, State]:
         """`unroll` on any device and in any precision, by one call of `nn.LSTM` a frame."""
         outputs = []
-        for frame, alive in zip(features, ~done, strict=True):
+        for frame, alive in zip(features, done.logical_not(), strict=True):
             hidden, cell = (part * alive.view(1, -1, 1) for part in state)
             output, state = self(frame[None], (hidden, cell))
             outputs.append(output)
@@ -50,7 +55,7 @@ class EpisodicLSTM(nn.LSTM):
         weight = self.weight_hh_l0
         recur = path.once(self, lambda: Product(weight, reused=path.reused or len(done) > 1))
         tables, indices = zip(*parts, strict=True)
-        hidden, cell = _Recurrence.apply(recur, indices, done, weight, *state, *tables)
+        hidden, cell = _Recurrence.apply(recur, indices, done.bool(), weight, *state, *tables)
         return hidden, (hidden[-1:].clone(), cell)
 
 

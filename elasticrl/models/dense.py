@@ -10,9 +10,9 @@ from torch.nn import functional
 from elasticrl.models.native import loops
 
 #: Below this many multiplications oneDNN saves too little to pay for the code that it compiles.
-SMALL_PRODUCT = 2**23
+SMALL_PRODUCT = 2**24
 #: Below this many elements a weight is not worth rearranging.
-SMALL_WEIGHT = 2**15
+SMALL_WEIGHT = 2**17
 
 
 class Product:

@@ -64,7 +64,7 @@ class FastPath(PlainPath):
         return Rows(table, index.reshape(-1))
 
     def convolve(
-        self, key: Hashable, maps: Rows, kernel: Callable[[], tuple[Tensor, Any]], stride: int
+        self, key: Hashable, maps: Rows, kernel: Callable[[], tuple[Tensor, Tensor]], stride: int
     ) -> Rows:
         """An unpadded convolution and an ELU, computed once for each distinct patch.
 
@@ -74,7 +74,8 @@ class FastPath(PlainPath):
 
         def derive() -> tuple[Dense | Product, int, int]:
             weight, bias = kernel()
-            return self.dense(weight.permute(0, 2, 3, 1).flatten(1), bias), *weight.shape[2:]
+            _, _, height, width = weight.shape
+            return self.dense(weight.permute(0, 2, 3, 1).flatten(1), bias), height, width
 
         layer, height, width = self.once(key, derive)
         memo = self._memo(key, height, width, stride)

@@ -102,6 +102,6 @@ class WindowMemo:
 
 
 def _rounded_up(count: int) -> int:
-    """One of four sizes to each doubling, since oneDNN compiles and keeps code for every shape."""
-    step = 1 << max(1, count.bit_length() - 3)
+    """Two or four sizes to each doubling, since oneDNN keeps 0.6 MB for every shape it meets."""
+    step = max(4, 1 << count.bit_length() >> (2 if count < 256 else 3))
     return -(-count // step) * step

@@ -184,7 +184,9 @@ def _create_minihack(name: str, options: dict[str, Any], max_episode_steps: int 
 def _build(name: str, task: Callable[..., Any], options: dict[str, Any]) -> NLE:
     try:
         return task(**options)
-    except (TypeError, ValueError) as error:
+    except ImportError as error:
+        raise UserError(f"Cannot create '{name}'. {error}") from error
+    except (AttributeError, TypeError, ValueError) as error:
         raise UserError(f"Cannot create '{name}' ({error}). Check env.kwargs.") from error
 
 

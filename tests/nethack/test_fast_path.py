@@ -1,10 +1,12 @@
 """The fast path computes what the plain twin does."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from elasticrl.models import native
+from elasticrl.models import dense, native
 from elasticrl.models.paths import FastPath
 from elasticrl.nethack.models import MODELS, base
 from tests.nethack.play import build, frames, in_chunks
@@ -19,12 +21,16 @@ def outputs_and_gradients(model, inputs):
     return outputs | trained
 
 
-def assert_twins_agree(inputs, name="CDGPT5", **settings):
-    fast, plain = build(name, **settings), build(name, plain_model=True, **settings)
-    actual, expected = outputs_and_gradients(fast, inputs), outputs_and_gradients(plain, inputs)
+def assert_all_near(actual, expected):
     assert actual.keys() == expected.keys()
     for key, value in expected.items():
         assert (actual[key] - value).abs().max() <= 1e-4 * value.abs().max(), key
+
+
+def assert_twins_agree(inputs, name="CDGPT5", **settings):
+    fast, plain = build(name, **settings), build(name, plain_model=True, **settings)
+    actual, expected = outputs_and_gradients(fast, inputs), outputs_and_gradients(plain, inputs)
+    assert_all_near(actual, expected)
     acted, _ = in_chunks(fast.for_acting(), inputs, fast.initial_state(inputs["done"].shape[1]), 1)
     assert_close(acted, {key: expected[key] for key in acted}, atol=2e-5, rtol=0)
 
@@ -70,6 +76,22 @@ def test_outputs_and_gradients_agree_on_real_play(name):
 )
 def test_outputs_and_gradients_agree_when_nothing_repeats(settings):
     assert_twins_agree(noise(), **settings)
+
+
+def test_outputs_and_gradients_agree_with_every_product_in_onednn(monkeypatch):
+    monkeypatch.setattr(dense, "SMALL_PRODUCT", 0)
+    monkeypatch.setattr(dense, "SMALL_WEIGHT", 0)
+    assert_twins_agree(frames())
+
+
+def test_acting_and_learning_run_side_by_side():
+    model, inputs = build(cdgpt5_xxl_decoder=False), frames(33, 8)
+    expected = outputs_and_gradients(build(cdgpt5_xxl_decoder=False, plain_model=True), inputs)
+    with ThreadPoolExecutor(1) as learner, torch.inference_mode():
+        learned = learner.submit(outputs_and_gradients, model, inputs)
+        acted, _ = in_chunks(model.for_acting(), inputs, model.initial_state(8), 1)
+    assert_all_near(learned.result(), expected)
+    assert_all_near(acted, {key: expected[key] for key in acted})
 
 
 def test_acting_agrees_after_it_forgets_what_it_has_seen(monkeypatch):

@@ -45,8 +45,8 @@ def assert_matches(outputs, expected):
         "CDGPT5_xxl_decoder",
         "HierarchicalLSTM",
         "FlatTransformer",
-        "TransformerLSTM",
-        "HierarchicalTransformerLSTM",
+        pytest.param("TransformerLSTM", marks=pytest.mark.slow),
+        pytest.param("HierarchicalTransformerLSTM", marks=pytest.mark.slow),
     ],
 )
 @torch.no_grad()

@@ -102,13 +102,16 @@ class EncodingModel(NetHackModel):
 
     def initialise(self, scheme: str) -> None:
         """As hihack does, whose scheme misses the status and screen encoders and the cores."""
-        fill = {"orthogonal": nn.init.orthogonal_, "xavier_uniform": nn.init.xavier_uniform_}
+        fill: dict[str, Layer] = {
+            "orthogonal": nn.init.orthogonal_,
+            "xavier_uniform": nn.init.xavier_uniform_,
+        }
         for name, module in self.named_modules():
             if isinstance(bias := getattr(module, "bias", None), Tensor):
                 nn.init.zeros_(bias)
             missed = name.startswith(ENCODER_NAMES[1:])
             if scheme in fill and type(module) is nn.Linear and not missed:
-                fill[scheme](module.weight)  # type: ignore[operator]
+                fill[scheme](module.weight)
 
     def features(self, inputs: Tensors, path: PlainPath, suffix: str = "") -> Tensor:
         """`[T, B, feature_width]`: the message, the status, the screen, the previous action."""

@@ -56,7 +56,7 @@ class TopLineEncoder(nn.Module):
             return weight.index_select(1, torch.from_numpy(columns[:, 0]).long()).t().contiguous()
 
         def encode(lines: np.ndarray) -> Tensor:
-            columns = (lines + np.arange(0, 80 * 256, 256, np.int32)).reshape(-1, 1)
+            columns = (lines + np.arange(0, 80 * 256, 256, dtype=np.int32)).reshape(-1, 1)
             table, index = path.distinct((self, "columns"), columns, read_columns)
             total = Rows(table, index.reshape(lines.shape)).summed()
             return then(path.mlp(rest, functional.elu(total + bias)))
@@ -123,22 +123,13 @@ class ScreenEncoder(nn.Module):
         """From each cell's tile, `[N, rows, columns]`, without building the image."""
         height, width = (4 * side + 13 for side in self._map)  # No other cell reaches the output.
         pixels = path.once(self, lambda: atlas.flatten(0, 1).flatten(1) / 255)
-        first, *others = path.once((self, "layers"), lambda: list(self.conv_head)[::2])
-
-        def over_tiles() -> tuple[Tensor, Tensor]:
-            """The first convolution as one over 2 x 2 tiles, whose pixels are the channels."""
-            size = self.tile_size
-            spare = 2 * size - first.weight.shape[-1]
-            weight = functional.pad(first.weight, (0, spare, 0, spare)).view(
-                -1, 3, 2, size, 2, size
-            )
-            return weight.permute(0, 1, 3, 5, 2, 4).flatten(1, 3), first.bias
 
         def encode(screens: np.ndarray) -> Tensor:
             maps = Rows(pixels, screens.reshape(-1, height, width))
-            maps = path.convolve(first, maps, over_tiles, 1)
-            for layer in others:
-                maps = path.convolve(layer, maps, partial(_kernel, layer), layer.stride[0])
+            first, *others = list(self.conv_head)[::2]
+            maps = path.convolve(first, maps, partial(_kernel_over_tiles, first), 1)
+            for layer, (*_, stride) in zip(others, CONVOLUTIONS[1:], strict=True):
+                maps = path.convolve(layer, maps, partial(_kernel, layer), stride)
             return then(_flattened_mlp(self.fc_head, maps, path))
 
         return path.distinct(
@@ -149,6 +140,15 @@ class ScreenEncoder(nn.Module):
 def _kernel(layer: nn.Module) -> tuple[Tensor, Tensor]:
     weight, bias = layer.parameters()
     return (weight if weight.ndim == 4 else weight[:, :, None]), bias
+
+
+def _kernel_over_tiles(layer: nn.Module) -> tuple[Tensor, Tensor]:
+    """The screen's first convolution as one over 2 x 2 tiles, whose pixels are the channels."""
+    weight, bias = layer.parameters()
+    size = ScreenEncoder.tile_size
+    spare = 2 * size - weight.shape[-1]
+    padded = functional.pad(weight, (0, spare, 0, spare)).view(-1, 3, 2, size, 2, size)
+    return padded.permute(0, 1, 3, 5, 2, 4).flatten(1, 3), bias
 
 
 def _flattened_mlp(layers: nn.Sequential, maps: Rows, path: FastPath) -> Tensor:
