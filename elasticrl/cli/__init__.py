@@ -19,6 +19,8 @@ COMMANDS = MappingProxyType(
     {
         "train": "train on this machine",
         "broker": "introduce peers to one another",
+        "status": "list a broker's groups and peers",
+        "plot": "draw learning curves and throughput",
         "eval": "play episodes with a checkpoint, and report its score",
         "dataset": "inspect or record NetHack games",
     }

@@ -26,9 +26,24 @@ class ReportingConfig:
     log_interval: float = 20.0
     #: Add a line to `metrics.jsonl` for every update, with its lineage and contributors.
     audit: bool = False
+    #: Show a live dashboard when standard error is a terminal. Turn it off to use a debugger.
+    dashboard: bool = True
+    #: Log the group's curves to one wandb run, named by `entity`, `project` and `group`.
+    wandb: bool = False
+    #: With `wandb`, also log each peer's own statistics to a run of its own.
+    wandb_per_peer: bool = False
+    #: With `wandb`, upload the finished run's `checkpoint.tar` as an artifact.
+    wandb_artifact: bool = False
+    #: Log the group's curves to `savedir/tensorboard`. Needs the `tensorboard` extra.
+    tensorboard: bool = False
+    #: With `tensorboard`, also log each peer's own statistics in its own folder.
+    tensorboard_per_peer: bool = False
+    #: Seconds that a peer, having saved and left, waits for wandb and TensorBoard to finish.
+    tracker_timeout: float = 30.0
 
     def check(self) -> None:
         require_positive(self, "log_interval")
+        require_positive(self, "tracker_timeout", or_zero=True)
         for key in ("project", "group", "savedir", "local_name", "localdir"):
             if not getattr(self, key):
                 raise UserError(f"{key} must not be empty.")

@@ -1,17 +1,11 @@
-"""Progress for people: a live line on a terminal, and plain lines everywhere."""
+"""Progress as one line of the text log per interval."""
 
 import logging
 
 from elasticrl.reporting.sink import Row, Sink
+from elasticrl.reporting.text import duration
 
 log = logging.getLogger(__name__)
-
-
-def duration(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.0f} s"
 
 
 def summary(row: Row, total_steps: int) -> str:

@@ -1,14 +1,19 @@
 """Opens the destinations of metrics that a config asks for."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+from elasticrl.errors import import_extra
 from elasticrl.reporting.config import ReportingConfig
 from elasticrl.reporting.console import PlainLines
+from elasticrl.reporting.dashboard.live import Dashboard
+from elasticrl.reporting.dashboard.terminal import is_interactive
 from elasticrl.reporting.files import MetricsFile, TsvFile
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.reporting.sink import Sink
+from elasticrl.reporting.trackers.sink import Trackers
 
 
 @contextmanager
@@ -16,10 +21,16 @@ def open_sinks(
     config: ReportingConfig, flags: dict[str, Any], directory: RunDirectory
 ) -> Iterator[list[Sink]]:
     """`flags` are all of the run's settings."""
+    if config.tensorboard:
+        import_extra("tensorboard", "tensorboard")
     sinks = [
         MetricsFile(directory.localdir),
         TsvFile(directory.localdir),
         PlainLines(flags["total_steps"]),
     ]
+    if config.dashboard and is_interactive(sys.stderr):
+        sinks.append(Dashboard(flags))
+    if config.wandb or config.tensorboard:
+        sinks.append(Trackers(config, flags, directory))
     with ExitStack() as stack:
         yield [stack.enter_context(closing(sink)) for sink in sinks]

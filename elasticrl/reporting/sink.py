@@ -1,10 +1,26 @@
 """What a destination of metrics provides."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 #: A line of `metrics.jsonl`.
 Row = dict[str, Any]
+#: The key of the axis that every curve is drawn on.
+STEPS = "global/env_train_steps"
+
+
+class Member(NamedTuple):
+    name: str
+    is_leader: bool
+    #: Steps per second in its last log interval, once it has had one.
+    rate: float | None
+
+
+def reported_rate(info: Mapping[str, Any]) -> float | None:
+    """Any program may join a broker and put anything in its info."""
+    rate = info.get("rate")
+    return rate if isinstance(rate, int | float) else None
 
 
 class Sink(ABC):
@@ -17,8 +33,8 @@ class Sink(ABC):
     def write(self, row: Row) -> None:
         """The row of a log interval."""
 
-    def glance(self, row: Row) -> None:  # noqa: B027
-        """The row of the interval so far, twice a second."""
+    def glance(self, row: Row, members: Sequence[Member]) -> None:  # noqa: B027
+        """The row of the interval so far, without its checksum, twice a second."""
 
     def audit(self, row: Row) -> None:  # noqa: B027
         """The row of one update."""

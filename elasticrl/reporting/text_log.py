@@ -3,18 +3,26 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from elasticrl.reporting.files import LineFile
+from elasticrl.reporting.text import printable
 
 
 class ScreenHandler(logging.Handler):
     """Writes to whatever standard error is at the time, since a live display redirects it."""
 
+    #: Takes the records instead, while the dashboard has the screen.
+    diversion: Callable[[logging.LogRecord], None] | None = None
+
     def emit(self, record: logging.LogRecord) -> None:
+        if self.diversion:
+            self.diversion(record)
+            return
+        lines = self.format(record).expandtabs().split("\n")
         with contextlib.suppress(OSError):  # a closed terminal or a full disk
-            print(self.format(record), file=sys.stderr, flush=True)
+            print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
 
 
 class FileHandler(logging.Handler):
@@ -40,3 +48,16 @@ def logging_to(handler: logging.Handler, line_format: str) -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(before[0])
         logger.propagate = before[1]
+
+
+@contextlib.contextmanager
+def screen_diverted_to(take: Callable[[logging.LogRecord], None]) -> Iterator[None]:
+    handlers = logging.getLogger("elasticrl").handlers
+    screens = [handler for handler in handlers if isinstance(handler, ScreenHandler)]
+    for screen in screens:
+        screen.diversion = take
+    try:
+        yield
+    finally:
+        for screen in screens:
+            screen.diversion = None

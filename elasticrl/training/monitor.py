@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from elasticrl.cluster import Accumulator, Group, Update
 from elasticrl.reporting.config import ReportingConfig
-from elasticrl.reporting.sink import Row, Sink
+from elasticrl.reporting.sink import Member, Row, Sink, reported_rate
 from elasticrl.stats import RUNNING, STANDARD, TOTALS, Statistics
 from elasticrl.training.replica import Replica
 from elasticrl.training.timing import ADVICE, PHASES, Stopwatch
@@ -39,10 +39,12 @@ class Monitor:
         self._unjudged_seconds: Counter[str] = Counter()
         self._bottleneck: str | None = None
         self._interval_start = self._last_glance = time.monotonic()
+        self._joined: Row = {}
 
     def begin(self, stopwatches: Sequence[Stopwatch]) -> None:
         """Start the first interval: start-up is no part of any rate."""
         self._stopwatches = stopwatches
+        self._joined = self._this_moment()
         self._interval_start = time.monotonic()
 
     def record_local(self, delta: Statistics) -> None:
@@ -54,7 +56,7 @@ class Monitor:
 
     def report(self) -> Row:
         """Write the interval's row, and begin the next interval."""
-        row = self._row()
+        row = self._row() | {"checksum": self._accumulator.checksum()}
         for sink in self._sinks:
             sink.write(row)
         self._advise()
@@ -70,14 +72,15 @@ class Monitor:
             return
         self._last_glance = time.monotonic()
         if live := [sink for sink in self._sinks if sink.is_live]:
-            row = self._row()
+            row, members = self._row(), self._members()
             for sink in live:
-                sink.glance(row)
+                sink.glance(row, members)
 
     def audit(self, update: Update) -> None:
         if not self._config.audit:
             return
         row = self._row() | {
+            "checksum": self._accumulator.checksum(),
             "lineage": update.lineage,
             "contributors": list(update.contributors),
             "contribution_ids": list(update.contribution_ids),
@@ -87,7 +90,18 @@ class Monitor:
         for sink in self._sinks:
             sink.audit(row)
 
+    def _this_moment(self) -> Row:
+        return {"joined_time": time.time(), "joined_steps": self._replica.trained_steps}
+
+    def _members(self) -> list[Member]:
+        infos, leader = self._group.member_info(), self._accumulator.get_leader()
+        return [
+            Member(name, name == leader, reported_rate(infos.get(name, {})))
+            for name in self._group.members()
+        ]
+
     def _row(self) -> Row:
+        """Without the checksum, which reads every weight."""
         committed, about_updates = self._replica.take_recent()
         self._recent["global"].merge(committed)
         self.record_local(about_updates)
@@ -100,7 +114,8 @@ class Monitor:
             "model_version": self._accumulator.model_version(),
             "num_peers": len(self._group.members()),
             "is_leader": self._accumulator.is_leader(),
-            "checksum": self._accumulator.checksum(),
+            "run_id": self._accumulator.progress().run_id,
+            **(self._joined or self._this_moment()),
         }
         for scope, overall in (("local", self._local), ("global", self._replica.statistics)):
             recent = self._recent[scope]

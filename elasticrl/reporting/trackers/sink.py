@@ -1,0 +1,134 @@
+"""Decides which numbers go to which run of a tracker."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from elasticrl.errors import UserError
+from elasticrl.reporting.config import ReportingConfig
+from elasticrl.reporting.run_directory import RunDirectory
+from elasticrl.reporting.sink import STEPS, Row, Sink
+from elasticrl.reporting.trackers.relay import Relay
+
+log = logging.getLogger(__name__)
+
+PREFIXES = {
+    "group": ("global/", "time/", "num_peers", "model_version"),
+    "peer": ("local/", "time/", STEPS, "model_version"),
+}
+
+
+class Destination(NamedTuple):
+    tracker: str
+    scope: str
+    run_id: str
+
+
+class Trackers(Sink):
+    """Only the leader writes the group's run. The next leader opens the same run again."""
+
+    def __init__(
+        self, config: ReportingConfig, flags: dict[str, Any], directory: RunDirectory
+    ) -> None:
+        self._config = config
+        self._flags = flags
+        self._directory = directory
+        self._open: dict[Destination, Relay] = {}
+        self._ending: list[Relay] = []
+        self._is_finished = False
+
+    def write(self, row: Row) -> None:
+        if not row["run_id"]:  # before the first update, there is no run to speak of
+            return
+        self._is_finished = row[STEPS] >= self._flags["total_steps"]
+        wanted = list(self._destinations(row))
+        for destination in self._open.keys() - wanted:
+            self._end(destination)
+        for destination in wanted:
+            if destination not in self._open:
+                self._open[destination] = self._start(destination)
+            values = _numbers(row, PREFIXES[destination.scope])
+            self._open[destination].send("log", values=values, time=row["time"])
+
+    def close(self) -> None:
+        deadline = time.monotonic() + self._config.tracker_timeout
+        for destination, relay in list(self._open.items()):
+            is_main_run = (destination.tracker, destination.scope) == ("wandb", "group")
+            if is_main_run and self._config.wandb_artifact and self._is_finished:
+                self._upload_checkpoint(relay)
+            self._end(destination)
+        for relay in self._ending:
+            relay.wait_until(deadline)
+
+    def _upload_checkpoint(self, relay: Relay) -> None:
+        """A leader that leaves first leaves the last save to a peer that stays."""
+        path = self._directory.savedir / "checkpoint.tar"
+        deadline = time.monotonic() + self._config.tracker_timeout / 2
+        while _steps_in(path) < self._flags["total_steps"]:
+            if time.monotonic() >= deadline:
+                log.warning("%s is not the finished run's, so it was not uploaded to wandb.", path)
+                return
+            time.sleep(0.2)
+        relay.send("upload", path=str(path))
+
+    def _destinations(self, row: Row) -> Iterator[Destination]:
+        config = self._config
+        for tracker, is_on, per_peer in (
+            ("wandb", config.wandb, config.wandb_per_peer),
+            ("tensorboard", config.tensorboard, config.tensorboard_per_peer),
+        ):
+            if is_on and row["is_leader"]:
+                yield Destination(tracker, "group", row["run_id"])
+            if is_on and per_peer:
+                yield Destination(tracker, "peer", row["run_id"])
+
+    def _start(self, destination: Destination) -> Relay:
+        localdir = self._directory.localdir
+        options: dict[str, Any]
+        if destination.tracker == "wandb":
+            options = self._wandb_options(destination)
+        else:
+            parent = self._directory.savedir if destination.scope == "group" else localdir
+            options = {"folder": str(parent / "tensorboard")}
+        return Relay(destination.tracker, options, localdir / f"{destination.tracker}.log")
+
+    def _wandb_options(self, destination: Destination) -> dict[str, Any]:
+        config = self._config
+        name = config.group if destination.scope == "group" else config.local_name
+        # Every peer derives the same id. A checkpoint taken to another group starts another run.
+        identity = (destination.run_id, config.group, destination.scope, name)
+        return {
+            "id": xxhash.xxh3_64_hexdigest(ascii(identity).encode()),
+            "entity": config.entity,
+            "project": config.project,
+            "group": config.group,
+            "name": name,
+            "job_type": destination.scope,
+            "config": self._flags,
+            "dir": str(self._directory.localdir),
+        }
+
+    def _end(self, destination: Destination) -> None:
+        relay = self._open.pop(destination)
+        relay.end()
+        self._ending = [relay, *(each for each in self._ending if each.is_running())]
+
+
+def _numbers(row: Row, prefixes: tuple[str, ...]) -> dict[str, float]:
+    chosen = ((key, value) for key, value in row.items() if key.startswith(prefixes))
+    return {key: value for key, value in chosen if value is not None and math.isfinite(value)}
+
+
+def _steps_in(checkpoint: Path) -> int:
+    from elasticrl.weights import read_checkpoint
+
+    try:
+        state = read_checkpoint(checkpoint, header_only=True)["learner_state"]
+    except (UserError, OSError):
+        return 0
+    return int(state.get("progress", {}).get("steps", 0))
