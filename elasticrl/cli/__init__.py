@@ -21,6 +21,7 @@ COMMANDS = MappingProxyType(
         "broker": "introduce peers to one another",
         "status": "list a broker's groups and peers",
         "plot": "draw learning curves and throughput",
+        "sbatch": "submit peers to a SLURM cluster",
         "eval": "play episodes with a checkpoint, and report its score",
         "dataset": "inspect or record NetHack games",
     }

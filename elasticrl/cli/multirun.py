@@ -2,20 +2,23 @@
 
 import argparse
 import functools
+import os
+import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
-from elasticrl.cli import exit_status_of
+from elasticrl.cli.lifetime import Train, run_until_stopped
+from elasticrl.cli.pinning import literal
 from elasticrl.cli.settings import config_from
 from elasticrl.config.loading import quoted
-
-Train = Callable[[argparse.Namespace], int]
+from elasticrl.errors import UserError
+from elasticrl.signals import LEAVE_SIGNALS
 
 
 def run_all(args: argparse.Namespace, train: Train) -> int:
@@ -37,18 +40,35 @@ def run_all(args: argparse.Namespace, train: Train) -> int:
 
     @functools.wraps(run_all)  # Hydra names the job after the function's module
     def job(chosen: DictConfig) -> None:
+        GlobalHydra.instance().clear()  # so that the job can compose a config of its own
         picks = [
             f"{key}={values[chosen[f'choice{n}']]}"
             for n, (key, values) in enumerate(sweeps.items())
         ]
         overrides = [*fixed, *picks, *_own_savedir(base, picks)]
-        if status := exit_status_of(
-            lambda: train(argparse.Namespace(**vars(base) | {"overrides": overrides}))
-        ):
-            sys.exit(status)
+        _run_one(argparse.Namespace(**vars(base) | {"overrides": overrides}), train)
 
-    hydra.main(version_base=None, config_path=None)(job)()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra turns every error into a traceback and status 1
+    try:
+        hydra.main(version_base=None, config_path=None)(job)()
+    except HydraException as error:
+        cause = " ".join(str(error).partition("Config search path")[0].split())
+        raise UserError(f"Hydra cannot launch this: {cause}") from error
     return 0
+
+
+def _run_one(args: argparse.Namespace, train: Train) -> None:
+    handlers = {number: signal.getsignal(number) for number in LEAVE_SIGNALS}
+    finished = True
+    try:
+        finished = run_until_stopped(functools.partial(train, args))
+    finally:
+        if finished:  # or failed: either way the sweep goes on
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+    if not finished:
+        # To return would start the sweep's next job, and tell submitit that this one is done.
+        sys.exit(0)
 
 
 def _sweep(override: str) -> tuple[str, list[str]]:
@@ -68,4 +88,5 @@ def _own_savedir(base: argparse.Namespace, picks: list[str]) -> list[str]:
     if config.connect or not picks or config.savedir != config_from(base).savedir:
         return []
     name = ",".join(picks).replace("/", "_")
-    return [f"savedir={Path(config.savedir, name)}", f"group={config.group}-{name}"]
+    savedir, group = Path(config.savedir, name), f"{config.group}-{name}"
+    return [literal("savedir", str(savedir)), literal("group", group)]

@@ -1,9 +1,11 @@
 """Run one peer. Without connect=HOST:PORT it hosts a broker of its own."""
 
 import argparse
+import functools
 
+from elasticrl.cli.lifetime import Train, exit_status, run_until_stopped
 from elasticrl.cli.settings import add_config_arguments, config_from
-from elasticrl.signals import StopRequest, ignore_leave_signals
+from elasticrl.signals import StopRequest
 
 EXAMPLES = """examples:
   python -m elasticrl.experiment --config-name cartpole
@@ -27,7 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
+def train(args: argparse.Namespace, stop: StopRequest) -> bool:
+    config = config_from(args)
+    from elasticrl.launch import run_peer
+
+    return run_peer(config, stop)
+
+
+def run(args: argparse.Namespace, train: Train = train) -> int:
     if args.cfg:
         from omegaconf import OmegaConf
 
@@ -39,16 +48,4 @@ def run(args: argparse.Namespace) -> int:
         from elasticrl.cli.multirun import run_all
 
         return run_all(args, train)
-    return train(args)
-
-
-def train(args: argparse.Namespace) -> int:
-    stop = StopRequest()  # first, so that a signal during the slow imports is a clean exit too
-    try:
-        config = config_from(args)
-        from elasticrl.launch import run_peer
-
-        run_peer(config, stop)
-    finally:
-        ignore_leave_signals()
-    return 0
+    return exit_status(run_until_stopped(functools.partial(train, args)))

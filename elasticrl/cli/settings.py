@@ -9,6 +9,10 @@ if TYPE_CHECKING:
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings to change")
+    add_config_file_arguments(parser)
+
+
+def add_config_file_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config-name",
         "-cn",

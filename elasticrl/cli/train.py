@@ -1,5 +1,84 @@
-"""Train on this machine."""
+"""Train on this machine: one peer, or with --peers a broker and several, restarted if they die."""
 
-from elasticrl.cli.peer import add_arguments, run
+import argparse
+import logging
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-__all__ = ["add_arguments", "run"]
+from elasticrl.cli import peer, positive_int
+from elasticrl.cli.pinning import literal, peer_arguments, shared_names
+from elasticrl.cli.settings import config_from
+from elasticrl.errors import UserError
+from elasticrl.signals import StopRequest
+from elasticrl.supervisor.child import Child
+from elasticrl.supervisor.shares import allowed_cores, share_out, visible_gpus
+
+if TYPE_CHECKING:
+    from elasticrl.config import Config
+
+log = logging.getLogger(__name__)
+
+EXAMPLES = """examples:
+  elasticrl train --config-name cartpole
+  elasticrl train --peers 4 env.name=score total_steps=1e9
+  elasticrl train --peers 8 connect=node1:4431    add this machine's GPUs to a group
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    peer.add_arguments(parser)
+    parser.epilog = EXAMPLES
+    parser.add_argument(
+        "--peers",
+        "-n",
+        type=positive_int,
+        metavar="N",
+        help="run this many peers, each with its share of the GPUs and cores",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    return peer.run(args, _supervise) if args.peers else peer.run(args)
+
+
+def _supervise(args: argparse.Namespace, stop: StopRequest) -> bool:
+    from elasticrl.reporting.text_log import ScreenHandler, logging_to
+    from elasticrl.supervisor.loop import Supervisor
+
+    config = config_from(args)
+    arguments, broker, needed = peer_arguments(args, config), None, 1
+    if not config.connect:
+        if (needed := config.min_peers) > args.peers:
+            raise UserError(f"min_peers={needed} would wait for ever with --peers {args.peers}.")
+        announcement = _fresh_announcement(Path(config.savedir))
+        arguments.append(literal("connect", f"@{announcement}"))
+        listen = ["127.0.0.1:0", f"--announce={announcement}"]
+        broker = Child("broker", ["-m", "elasticrl.broker", *listen])
+    with logging_to(ScreenHandler(), config.log_fmt):
+        return Supervisor(_peers(args, config, arguments), broker, stop, needed).run()
+
+
+def _fresh_announcement(savedir: Path) -> Path:
+    """Not `broker.address`, where a SLURM job's broker may have put one for other nodes."""
+    file = savedir / "local-broker.address"
+    try:
+        savedir.mkdir(parents=True, exist_ok=True)
+        file.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write to {savedir}: {error.strerror}. Set savedir.") from error
+    return file
+
+
+def _peers(args: argparse.Namespace, config: "Config", arguments: list[str]) -> list[Child]:
+    gpus = visible_gpus() if config.device in ("auto", "cuda") else []
+    shared = shared_names(args, config) if args.peers > 1 else []
+    peers = []
+    for index, share in enumerate(share_out(args.peers, allowed_cores(), gpus)):
+        own = [literal(key, f"{getattr(config, key)}-{index}") for key in shared]
+        command = ["-m", "elasticrl.experiment", *arguments, *own]
+        owns_terminal = index == 0 and sys.stderr.isatty()
+        peers.append(Child(f"peer {index}", command, share, owns_terminal=owns_terminal))
+        gpu = f" and GPU {share.gpu}" if share.gpu else ""
+        log.info("Starting peer %d on %d core(s)%s", index, len(share.cores), gpu)
+    return peers

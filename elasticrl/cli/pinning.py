@@ -1,0 +1,36 @@
+"""Command lines for peers that start elsewhere or later, and must all mean the same run."""
+
+import argparse
+import re
+from typing import TYPE_CHECKING
+
+from elasticrl.cli.settings import config_from
+
+if TYPE_CHECKING:
+    from elasticrl.config import Config
+
+
+def peer_arguments(args: argparse.Namespace, config: "Config") -> list[str]:
+    """The user's own words, and then the run's name and folder as they were worked out here."""
+    from elasticrl.config.loading import find_config_file, shipped_configs
+
+    file = find_config_file(args.config_name, args.config_path)
+    folder = [] if file.parent == shipped_configs() else [f"--config-path={file.parent}"]
+    pinned = [literal(key, getattr(config, key)) for key in ("project", "group", "savedir")]
+    return [*folder, f"--config-name={file.stem}", *args.overrides, *pinned]
+
+
+def literal(key: str, text: str) -> str:
+    """An override that gives a text key exactly this value."""
+    from elasticrl.config.loading import quoted
+
+    text = re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + r"\${", text)
+    needs_quotes = text == "null" or text.startswith(("'", '"'))
+    return f"{key}={quoted(text) if needs_quotes else text}"
+
+
+def shared_names(args: argparse.Namespace, config: "Config") -> list[str]:
+    """The keys that must differ from peer to peer, but that the user has fixed."""
+    another = config_from(args)
+    keys = ("local_name", "localdir")
+    return [key for key in keys if getattr(config, key) == getattr(another, key)]

@@ -1,0 +1,151 @@
+"""Submit peers to SLURM as a job array, which is requeued until the run is finished.
+
+Without connect=HOST:PORT the run's broker is a job too. Run the same command again to add peers.
+Settings are written key=value; any option that is not listed here goes to sbatch.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from elasticrl.cli.pinning import literal, peer_arguments, shared_names
+from elasticrl.cli.settings import add_config_file_arguments, config_from
+from elasticrl.errors import UserError
+
+if TYPE_CHECKING:
+    from elasticrl.config import Config
+    from elasticrl.slurm.scripts import Script
+
+EXAMPLES = """examples:
+  elasticrl sbatch -n 8 --partition scavenge --gpus 1 --cpus 10 --mem 32G group=friday
+  elasticrl sbatch -n 4 --constraint volta --dry connect=login1:4431 env.name=score
+"""
+#: For each of our options: its other names, its value, and its help.
+_RESOURCES = MappingProxyType(
+    {
+        "partition": (["-p"], "NAME", "the queue"),
+        "account": (["-A"], "NAME", "the account to charge"),
+        "qos": (["-q"], "NAME", "the quality of service"),
+        "time": (["-t"], "LIMIT", "of one stay on a node, such as 1-00:00; a requeue follows"),
+        "gpus": (["-G"], "[TYPE:]N", "for each peer, which uses one"),
+        "cpus-per-task": (["--cpus", "-c"], "N", "for each peer"),
+        "mem": ([], "SIZE", "for each peer, such as 32G"),
+    }
+)
+_FOR_BROKER_TOO = ("--partition=", "--account=", "--qos=", "--time=", "--reservation=", "--export=")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-n N] [options] [sbatch's options] [key=value ...]"
+    parser.epilog = EXAMPLES
+    # Settings come with sbatch's options, in their order, since either may hold a "=".
+    parser.set_defaults(passed_through=[])
+    add_config_file_arguments(parser)
+    parser.add_argument(
+        "--peers",
+        "-n",
+        type=_count,
+        default=1,
+        metavar="N",
+        help="how many to add; 0 only replaces a lost broker job (default: 1)",
+    )
+    for name, (aliases, metavar, summary) in _RESOURCES.items():
+        parser.add_argument(f"--{name}", *aliases, dest=name, metavar=metavar, help=summary)
+    parser.add_argument(
+        "--broker-option",
+        action="append",
+        default=[],
+        metavar="OPTION",
+        help="for the broker's job alone, as in --broker-option=--partition=cpu; may be repeated",
+    )
+    parser.add_argument(
+        "--broker-listen",
+        default="0.0.0.0:0",
+        metavar="HOST:PORT",
+        help="where the broker's job listens (default: a free port on all interfaces)",
+    )
+    parser.add_argument("--dry", action="store_true", help="print the script, and change nothing")
+    parser.add_argument(
+        "--no-checks", action="store_true", help="do not try the broker from this machine"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from elasticrl.slurm.options import separate
+
+    given = [(name, getattr(args, name)) for name in _RESOURCES]
+    passed, args.overrides = separate(args.passed_through)
+    options = [f"--{name}={value}" for name, value in given if value is not None] + passed
+    config = config_from(args)
+    if config.connect and (args.broker_option or not args.peers):
+        raise UserError("With connect there is no broker job, for -n 0 or --broker-option to mean.")
+    peers = _peers(args, config, options) if args.peers else None
+    broker = None if config.connect else _broker(args, config, options)
+    texts = [script.text() for script in (peers, broker) if script]
+    if not args.dry:
+        _submit(args, config, peers, broker)
+        return 0
+    sys.stdout.buffer.write(texts[0].encode(errors="surrogateescape"))
+    if texts[1:]:
+        print(f"These peers need a broker job, which would be:\n\n{texts[1]}", file=sys.stderr)
+    return 0
+
+
+def _peers(args: argparse.Namespace, config: "Config", options: list[str]) -> "Script":
+    from elasticrl.slurm.records import Records
+    from elasticrl.slurm.scripts import peers_script
+
+    if args.peers > 1 and (shared := shared_names(args, config)):
+        raise UserError(
+            f"All {args.peers} peers would have the same {shared[0]}. "
+            "Leave it out, or put ${uid:} in it."
+        )
+    savedir, arguments = Path(config.savedir), peer_arguments(args, config)
+    if not config.connect:
+        arguments.append(literal("connect", f"@{Records(savedir).address}"))
+    return peers_script(f"{config.project}/{config.group}", savedir, args.peers, options, arguments)
+
+
+def _broker(args: argparse.Namespace, config: "Config", options: list[str]) -> "Script":
+    from elasticrl.cluster.address import parse_address
+    from elasticrl.slurm.options import separate
+    from elasticrl.slurm.scripts import broker_script
+
+    parse_address(args.broker_listen)
+    own, stray = separate(args.broker_option)
+    if stray:
+        raise UserError(f"'{stray[0]}' is not an option. Write --broker-option=--NAME=VALUE.")
+    inherited = [option for option in options if option.startswith(_FOR_BROKER_TOO)]
+    name = f"{config.project}/{config.group}"
+    return broker_script(name, Path(config.savedir), args.broker_listen, [*inherited, *own])
+
+
+def _submit(
+    args: argparse.Namespace, config: "Config", peers: "Script | None", broker: "Script | None"
+) -> None:
+    from elasticrl.cluster.net.signing import load_token
+    from elasticrl.slurm import submission
+    from elasticrl.slurm.records import Records
+
+    submission.require_sbatch()
+    load_token()  # made here if it is new, and not by many nodes at once
+    if config.connect and not args.no_checks:
+        submission.check_broker(config.connect)
+    savedir = Path(config.savedir)
+    submission.prepare_savedir(savedir)
+    submission.warn_unless_shared(savedir)
+    records = Records(savedir)
+    jobs = submission.submit_run(records, peers, broker)
+    if peers:
+        print(f"Submitted job array {jobs[0]}: {args.peers} peer(s) for {savedir}")
+    if broker:
+        print(f"The broker is job {jobs[-1]}. Its address will be in {records.address}")
+    print(f"Output goes to {records.folder}. To stop these peers: scancel {jobs[0]}")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number")
+    return int(text)

@@ -1,0 +1,111 @@
+"""Checks what would otherwise fail hours later in the queue, and submits a run's jobs."""
+
+import contextlib
+import ipaddress
+import logging
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from elasticrl.cluster.address import parse_address
+from elasticrl.errors import UserError
+from elasticrl.slurm import client
+from elasticrl.slurm.records import Records, note_job, queued_jobs
+from elasticrl.slurm.scripts import Script
+
+log = logging.getLogger(__name__)
+
+_LOCAL_FILE_SYSTEMS = ("btrfs", "ext2", "ext3", "ext4", "overlay", "tmpfs", "xfs")
+_BROKER_PATIENCE = 5.0
+
+
+def require_sbatch() -> None:
+    if not shutil.which("sbatch"):
+        raise UserError(
+            "There is no sbatch on this machine. Run this on the cluster's login node, or add "
+            "--dry to see the script. Without a cluster, use `elasticrl train --peers N`."
+        )
+
+
+def check_broker(connect: str) -> None:
+    """It answers, and has our token."""
+    if connect.startswith("@"):
+        try:
+            connect = Path(connect[1:]).read_text(errors="replace").strip()
+        except OSError as error:
+            raise UserError(
+                f"Cannot read the broker's address from {connect[1:]}: {error.strerror}. Start it "
+                "with --announce, or add --no-checks to have the peers wait for it."
+            ) from error
+    from elasticrl import cluster  # this loads torch
+
+    cluster.check_broker(connect, _BROKER_PATIENCE)
+    if _is_loopback(parse_address(connect)[0]):
+        log.warning("Only peers on this very machine can reach a broker at %s.", connect)
+
+
+def prepare_savedir(savedir: Path) -> None:
+    folder = Records(savedir).folder
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for each in (savedir, folder):
+            tempfile.TemporaryFile(dir=each).close()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {savedir}: {error.strerror}. "
+            "Set savedir to a folder that all nodes can write to."
+        ) from error
+
+
+def warn_unless_shared(savedir: Path) -> None:
+    """Only a warning, since this machine may be the one that exports the disk."""
+    path = savedir.resolve()
+    mounts = [each for each in psutil.disk_partitions(True) if path.is_relative_to(each.mountpoint)]
+    mount = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
+    if mount and mount.fstype in _LOCAL_FILE_SYSTEMS:
+        log.warning(
+            "%s is on a local disk (%s). All nodes must see the same savedir.",
+            *(savedir, mount.fstype),
+        )
+
+
+def submit_run(records: Records, peers: Script | None, broker: Script | None) -> list[str]:
+    """The ids of the jobs that now serve the run: the peers', then the broker's."""
+    broker_id, is_new = _ensure_broker(records, broker) if broker else (None, False)
+    if peers is None:
+        return [broker_id] if broker_id else []
+    # So that they hold no GPUs while their broker waits in the queue.
+    after = [f"--dependency=after:{broker_id}"] if broker_id else []
+    try:
+        peers_id = client.submit(peers.text(), [*after, *peers.options])
+    except UserError:
+        if broker_id and is_new:
+            with contextlib.suppress(client.SlurmError):  # with no peers it ends by itself
+                client.call("scancel", broker_id)
+        raise
+    note_job(records.peer_jobs, peers_id)
+    # Again, since a broker that knew of no peers may have ended meanwhile.
+    return [peers_id, _ensure_broker(records, broker)[0]] if broker else [peers_id]
+
+
+def _ensure_broker(records: Records, script: Script) -> tuple[str, bool]:
+    """The id of the run's broker job, and whether it had to be submitted."""
+    if queued := queued_jobs(records.broker_jobs):
+        return queued[-1], False
+    # A site's or a user's defaults for GPUs and memory are meant for peers.
+    for_peers = ("SBATCH_GPU", "SBATCH_GRES", "SBATCH_MEM", "SBATCH_EXCLUSIVE")
+    env = {key: value for key, value in os.environ.items() if not key.startswith(for_peers)}
+    job_id = client.submit(script.text(), script.options, env)
+    note_job(records.broker_jobs, job_id)
+    return job_id, True
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
