@@ -29,7 +29,9 @@ class Idle(gymnasium.Env):
 
     observation_space = gymnasium.spaces.Box(-1, 1, (4,))
     action_space = gymnasium.spaces.Discrete(2)
-    observation = np.zeros(4, np.float32)
+
+    def __init__(self):
+        self.observation = np.zeros(4, np.float32)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -7,9 +7,11 @@ from elasticrl.envs import protocols
 from elasticrl.envs.buffers import Buffers
 from elasticrl.envs.builder import CURSOR_SIZE, Builder, Recipe, cannot_build, summary
 from elasticrl.envs.memory import MemoryForecast
+from elasticrl.envs.plain_runner import PlainRunner
 from elasticrl.envs.protocols import Single, Vector
-from elasticrl.envs.runners import PlainRunner, Runner, VectorRunner
+from elasticrl.envs.runner import Runner
 from elasticrl.envs.spaces import find_spaces
+from elasticrl.envs.vector_runner import VectorRunner
 from elasticrl.errors import RunError
 
 _SLOW_VECTOR = (

@@ -39,6 +39,15 @@ def test_an_environment_that_raises_is_replaced_alone(processes, caplog):
     assert 'toys.py", line' in caplog.text
 
 
+def test_a_malformed_observation_is_its_own_environments_failure(caplog):
+    with EnvPool(toys.endless, 0, 3, 1, seed=0) as pool:
+        before = pool.step(0).arrays().observation["state"].copy()
+        result = pool.step(0, actions(1, toys.WRONG_SHAPE, 3)).arrays()
+        assert_cut(result, [1], before)
+        assert result.observation["state"][:, 2].tolist() == [1, 0, 3]
+    assert "Environment 1 raised ValueError" in caplog.text
+
+
 def test_a_failed_reset_leaves_the_episode_before_it_whole():
     with EnvPool(toys.endless, 0, 1, 1) as pool:
         pool.step(0).arrays()

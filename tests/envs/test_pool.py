@@ -133,6 +133,20 @@ def test_the_observation_outranks_a_stale_space():
         assert pool.step(0).arrays().observation["state"].tolist() == [[0.5, 0.5]]
 
 
+def test_environments_that_write_into_one_array_are_not_mixed_up():
+    common = np.zeros(1)
+
+    class Sharing(toys.Fixed):
+        def step(self, action):
+            common[0] = action
+            return super().step(action)
+
+    with EnvPool(lambda: Sharing({"seen": common[:]}), 0, 3, 1) as pool:
+        pool.step(0).arrays()
+        result = pool.step(0, actions(1, 2, 3)).arrays()
+    assert result.observation["seen"].tolist() == [[1], [2], [3]]
+
+
 def test_large_frames_in_two_batches():
     frame = np.random.default_rng(0).integers(0, 255, (210, 160, 3), np.uint8)
     with EnvPool(lambda: toys.Fixed(frame), 1, 16, 2) as pool:

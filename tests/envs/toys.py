@@ -14,6 +14,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 RAISE, SEGFAULT, HANG, NAN_REWARD, NAN_OBSERVATION, RAISE_AT_RESET, EXIT = range(10, 17)
+WRONG_SHAPE = 17
 
 
 class Counter(gymnasium.Env):
@@ -46,6 +47,8 @@ class Counter(gymnasium.Env):
             ctypes.string_at(0)
         if action == HANG:
             hang_holding_the_gil()
+        if action == WRONG_SHAPE:
+            return np.zeros(2), 1.0, False, False, {}
         if action == EXIT:
             os._exit(3)
         if action == NAN_OBSERVATION:

@@ -1,0 +1,119 @@
+"""A runner steps a unit, a fixed range of environments, from its actions into its result rows."""
+
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from elasticrl.envs.buffers import Buffers
+from elasticrl.envs.builder import MAX_BUILD_ATTEMPTS, Builder, cannot_build, summary
+from elasticrl.envs.report import Failure, Report
+from elasticrl.envs.spaces import LONE_KEY
+
+Rows = int | slice | np.ndarray
+ALL = slice(None)
+
+
+class Runner:
+    """The accounting that plain and vector environments share."""
+
+    def __init__(self, env_ids: range, buffers: Buffers, builder: Builder) -> None:
+        self.env_ids = env_ids
+        self._builder = builder
+        self._out = out = buffers.rows(env_ids)
+        self._keyed = buffers.spaces.keyed
+        self._decode = buffers.spaces.action_decoder()
+        self._actions = buffers.actions[env_ids.start : env_ids.stop]
+        self._strikes = buffers.strikes[env_ids.start : env_ids.stop]
+        self._begun = buffers.begun
+        # Returns are summed from these, before rounding to float32.
+        self._rewards = np.zeros(len(env_ids), np.float64)
+        self._ones = np.ones(len(env_ids), np.int64)
+        self._backups = [(out.final_observation[key], new) for key, new in out.observation.items()]
+        self._floats = {"reward": out.reward} | {
+            f"observation '{key}'": array
+            for key, array in out.observation.items()
+            if array.dtype.kind == "f"
+        }
+        self._unstarted = True
+        self._report: Report | None = None
+
+    def step(self, first: bool) -> Report | None:
+        """Fill the unit's rows. `first` says that the pool has had no result from them yet."""
+        out = self._out
+        self._builder.cursor[0] = self.env_ids.start
+        # A successor to a crashed worker must not overwrite what that worker set aside.
+        if not self._begun[self.env_ids.start]:
+            for final, current in self._backups:
+                final[...] = current
+            np.putmask(out.episode_return, out.done, 0.0)
+            np.putmask(out.episode_length, out.done, 0)
+            self._begun[self.env_ids.start] = 1
+        out.interrupted.fill(False)
+        if self._unstarted:
+            self._unstarted = False
+            self._show_first_observations()
+            if not first:
+                self._interrupt(ALL)
+            out.reward.fill(0)
+        else:
+            self._advance(self._decode(self._actions))
+            out.reward[...] = self._rewards
+            out.episode_return += self._rewards
+        for name, array in self._floats.items():
+            # The quickest test that there is; an overflow only costs a closer look.
+            if not math.isfinite(np.vdot(array, array)):
+                self._name_non_finite(name, array)
+        report, self._report = self._report, None
+        return report
+
+    def call(self, method: str, args: tuple, env_ids: Sequence[int]) -> list[Any]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _show_first_observations(self) -> None:
+        raise NotImplementedError
+
+    def _advance(self, actions: np.ndarray) -> None:
+        """Write observations, flags and `_rewards`, and count the step in `episode_length`."""
+        raise NotImplementedError
+
+    @property
+    def report(self) -> Report:
+        """What goes out with the next step."""
+        if self._report is None:
+            self._report = Report()
+        return self._report
+
+    def _write(self, arrays: dict[str, np.ndarray], rows: Rows, observation: Any) -> None:
+        if self._keyed:
+            for key, array in arrays.items():
+                array[rows] = observation[key]
+        else:
+            arrays[LONE_KEY][rows] = observation
+
+    def _interrupt(self, rows: Rows) -> None:
+        """End episodes at the observations that were set aside as the step began."""
+        out = self._out
+        out.done[rows] = out.truncated[rows] = out.interrupted[rows] = True
+        self._rewards[rows] = 0.0
+
+    def _recover(self, row: int, error: Exception, rebuild: Callable[[], None]) -> None:
+        text = "".join(traceback.format_exception(error))
+        self.report.failures.append(Failure(self.env_ids[row], f"raised {summary(error)}", text))
+        for attempts_left in reversed(range(MAX_BUILD_ATTEMPTS)):
+            try:
+                return rebuild()
+            except Exception as again:
+                if not attempts_left:
+                    raise cannot_build(again) from again
+        return None
+
+    def _name_non_finite(self, name: str, array: np.ndarray) -> None:
+        finite = np.isfinite(array).reshape(len(array), -1).all(axis=1)
+        for env_id in self._out.env_ids[~finite][:4]:
+            self.report.warnings.append(f"Environment {env_id} gave a non-finite {name}.")
