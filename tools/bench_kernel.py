@@ -32,8 +32,6 @@ class Stopwatch:
         self.device, self.clock, self.rounds = device, clock, rounds
 
     def interleave(self, works: dict[str, Work]) -> dict[str, list[float]]:
-        for work in works.values():
-            self._time(work, 3)
         calls = {name: int(TURN_SECONDS / self._time(work, 3)) + 1 for name, work in works.items()}
         rounds = [
             {name: self._time(work, calls[name]) for name, work in works.items()}
@@ -42,6 +40,7 @@ class Stopwatch:
         return {name: [times[name] for times in rounds] for name in works}
 
     def _time(self, work: Work, calls: int) -> float:
+        work()  # refills the caches after the previous contender
         start = self._now()
         for _ in range(calls):
             work()

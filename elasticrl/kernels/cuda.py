@@ -86,7 +86,8 @@ def compile_source(architecture: str, report: TextIO | None = None) -> Any:
         arch=architecture,
         std="c++17",
         define_macro=list(MACROS),
-        ptxas_options=None if report is None else "-v",
+        # A hit in the driver's cache would report nothing.
+        **({} if report is None else {"ptxas_options": "-v", "no_cache": True}),
     )
     return core.Program(SOURCE.read_text(), "c++", options).compile("cubin", logs=report)
 
