@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from elasticrl.algorithms.contract import Algorithm
+from elasticrl.algorithms.contract import Algorithm, Parts
 from elasticrl.algorithms.impala import Impala
 from elasticrl.algorithms.kickstarting import Teacher
-from elasticrl.algorithms.optimizer import ClippedAdam
+from elasticrl.algorithms.ppo import Ppo
 from elasticrl.catalog import Task, build_model, find_task
 from elasticrl.config import Config
 from elasticrl.envs.memory import gibibytes, memory_limit
@@ -94,8 +94,10 @@ def _require_memory(config: Config, task: Task, runner: Runner) -> None:
     shown = [task.observations[key] for key in runner.observation_keys]
     frame = sum(np.asarray(space.sample()).nbytes for space in shown)
     frame += 4 * runner.distribution.num_logits + BYTES_OF_SCALARS_IN_A_FRAME
-    unrolls = config.actor_batch_size * config.num_actor_batches + 2 * config.batch_size
-    weights = sum(each.nbytes * (4 if each.requires_grad else 1) for each in runner.model.parameters())
+    unrolls = config.num_envs + 2 * config.batch_size
+    weights = sum(
+        each.nbytes * (4 if each.requires_grad else 1) for each in runner.model.parameters()
+    )
     needed = weights + unrolls * (config.unroll_length + 1) * frame
     if needed > memory_limit():
         raise UserError(
@@ -116,10 +118,15 @@ def _share_lstm(model: Model, config: Config, *, load: bool) -> None:
 
 
 def _algorithm(config: Config, task: Task, runner: Runner, statistics: Statistics) -> Algorithm:
-    optimizer = ClippedAdam(runner.model.parameters(), config)
-    reinforcement = Impala(runner, optimizer, statistics, config, _teacher(config, task, runner))
-    if not config.supervised_loss:
-        return reinforcement
+    parts = Parts(runner, statistics, config.num_envs)
+    kind = Ppo if config.algorithm == "ppo" else Impala
+    reinforcement = kind(parts, config, _teacher(config, task, runner))
+    return (
+        _cloning(config, task, runner, reinforcement) if config.supervised_loss else reinforcement
+    )
+
+
+def _cloning(config: Config, task: Task, runner: Runner, reinforcement: Algorithm) -> Algorithm:
     if config.env.name not in TASK_NAMES:
         raise UserError("Cloning reads NetHack games: use a NetHack task, or supervised_loss=0.")
 
@@ -132,7 +139,9 @@ def _algorithm(config: Config, task: Task, runner: Runner, statistics: Statistic
         keys = [int(key) for key in game.actions]
     demonstrations = Demonstrations(runner, games, keys, config, config, config.micro_batch_size)
     if config.behavioural_clone:
-        return Cloning(optimizer, demonstrations, config.batch_size, config.cloning_env_steps)
+        return Cloning(
+            reinforcement.optimizer, demonstrations, config.batch_size, config.cloning_env_steps
+        )
     return WithCloning(reinforcement, demonstrations)
 
 
@@ -153,4 +162,4 @@ def _teacher(config: Config, task: Task, student: Runner) -> Teacher | None:
             f"has {task.actions} and reads {', '.join(student.observation_keys)}. "
             "Use a teacher with the student's actions and observations."
         )
-    return Teacher(teacher)
+    return Teacher(teacher, config.num_envs)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from gymnasium import spaces
 from torch import nn
 
+from elasticrl.atari.models import ImpalaResNet
 from elasticrl.config import Config
 from elasticrl.envs.factory import describe, find_spec, gymnasium_factory
 from elasticrl.errors import UserError, suggestion
@@ -72,12 +73,14 @@ def _refuse_misspelt_task(name: str) -> None:
 def _model_class(name: str) -> type[Model]:
     if name == "auto":
         return AutoModel
+    if name == "ImpalaResNet":
+        return ImpalaResNet
     if ":" in name:
         return _users_class(name)
     from elasticrl.nethack.models import MODELS
 
     if name not in MODELS:
-        known = ["auto", *MODELS]
+        known = ["auto", "ImpalaResNet", *MODELS]
         raise UserError(
             f"There is no model '{name}'.{suggestion(name, known)} "
             f"Use one of {', '.join(known)}, or package.module:Class."

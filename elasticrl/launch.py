@@ -125,6 +125,7 @@ def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
             step_timeout=config.env.step_timeout,
             observation_keys=runner.observation_keys,
             vectorized=task.vectorized,
+            first_ready=config.first_ready,
         )
         actor = Actor(stack.enter_context(pool), runner, config, action_seed, algorithm.observe)
     learner = Learner(

@@ -8,7 +8,9 @@ from elasticrl import Batcher
 
 @pytest.mark.parametrize("dim", [0, 1, -1])
 def test_stack_equals_torch_stack(dim):
-    items = [{"a": torch.randn(2, 3), "b": (torch.arange(4) + i, [torch.ones(1)])} for i in range(7)]
+    items = [
+        {"a": torch.randn(2, 3), "b": (torch.arange(4) + i, [torch.ones(1)])} for i in range(7)
+    ]
     batcher = Batcher(3, dim=dim)
     for item in items:
         batcher.stack(item)

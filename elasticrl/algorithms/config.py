@@ -29,7 +29,9 @@ class OptimizerConfig:
 
 
 @dataclass
-class ActorCriticConfig:
+class ActorCriticConfig(OptimizerConfig):
+    #: `appo`, `impala` (APPO without its policy clip) or `ppo`.
+    algorithm: str = "appo"
     #: Transitions in an unroll.
     unroll_length: int = 32
     #: Unrolls in one gradient of one peer.
@@ -69,6 +71,7 @@ class ActorCriticConfig:
     kickstarting_loss: float = 1.0
 
     def check(self) -> None:
+        OptimizerConfig.check(self)
         require_positive(self, "unroll_length", "batch_size", "micro_batch_size")
         require_between(self, 0, 1, "discounting", "lambda_")
         clips = ("reward_clip", "appo_clip_policy", "appo_clip_baseline")
@@ -78,3 +81,23 @@ class ActorCriticConfig:
             raise UserError("normalize_advantages needs 2 steps a batch: raise batch_size.")
         if self.use_kickstarting and not self.kickstarting_path:
             raise UserError("use_kickstarting needs a teacher: set kickstarting_path=CHECKPOINT.")
+
+
+@dataclass
+class PpoConfig(ActorCriticConfig):
+    #: PPO: passes over each rollout, which has an unroll for each of the peer's environments.
+    ppo_epochs: int = 4
+    #: PPO: the probability ratio gains nothing beyond 1 plus or minus this.
+    ppo_clip: float = 0.2
+    #: PPO: the baseline gains nothing by moving further than this. Null or 0 turns that off.
+    ppo_clip_baseline: float | None = None
+    #: PPO: GAE's trace decay.
+    gae_lambda: float = 0.95
+    #: PPO: drop the rest of a rollout's epochs once an update's approximate KL is above this.
+    target_kl: float | None = None
+
+    def check(self) -> None:
+        ActorCriticConfig.check(self)
+        require_positive(self, "ppo_epochs", "ppo_clip", "target_kl")
+        require_positive(self, "ppo_clip_baseline", or_zero=True)
+        require_between(self, 0, 1, "gae_lambda")

@@ -6,21 +6,37 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from elasticrl.algorithms.memory import Rows
 from elasticrl.algorithms.optimizer import ClippedAdam
+from elasticrl.envs import StepResult
 from elasticrl.models.contract import State, Tensors
+from elasticrl.models.runner import Runner
+from elasticrl.stats import Statistics
+
+
+class Parts(NamedTuple):
+    """What every algorithm is built from, besides its settings."""
+
+    runner: Runner
+    #: The group's, over the whole run. An algorithm only reads them.
+    statistics: Statistics
+    #: In this peer's pool.
+    num_envs: int
 
 
 class Frame(NamedTuple):
     """One step of one batch of environments. Its tensors are valid only during `observe`."""
 
-    #: Which of the actor's batches it is from. Each batch's frames come in order.
-    lane: int
+    #: The environments that it shows. Each environment's frames come in order.
+    rows: Rows
     #: `[1, B, ...]`: the model's inputs; its `policy_logits` and `baseline`; the `action` taken;
     #: the `version` of the weights; and `final_value`, the value of the previous episode's last
     #: observation where a time limit has just cut that short, and 0 elsewhere.
     data: Tensors
     #: The model's state before this frame.
     state: State
+    #: The pool's own arrays, with what the model does not see, such as final observations.
+    result: StepResult
 
 
 class Batch(NamedTuple):
@@ -52,8 +68,8 @@ class Algorithm(ABC):
     #: False if it learns from data of its own, and no pool should be started.
     needs_environments = True
 
-    def __init__(self, optimizer: ClippedAdam) -> None:
-        self.optimizer = optimizer
+    #: What `apply` and the state dict use, unless they are overridden.
+    optimizer: ClippedAdam
 
     @abstractmethod
     def wants_experience(self) -> bool:
@@ -76,8 +92,11 @@ class Algorithm(ABC):
         """Where a gradient that is not finite may have come from."""
         return "its cause is unknown"
 
-    def apply(self, trained_steps: int) -> Tensor:
-        """Take a step along `.grad` and return its norm. Every peer must get the same bits."""
+    def apply(self, trained_steps: int, committed: Statistics) -> Tensor:
+        """Take a step along `.grad` and return its norm. Every peer must get the same bits.
+
+        `trained_steps` were committed before this update, and `committed` came with it.
+        """
         return self.optimizer.step(trained_steps)
 
     def replicated_tensors(self) -> list[Tensor]:

@@ -3,23 +3,22 @@
 import torch
 
 from elasticrl.algorithms.contract import Frame
-from elasticrl.models.contract import State
+from elasticrl.algorithms.memory import PerEnvironment
 from elasticrl.models.runner import Runner
 
 
 class Teacher:
-    """A fixed model with its own memory of each batch of environments."""
+    """A fixed model with its own memory of each environment."""
 
     LOGITS = "teacher_logits"
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, num_envs: int) -> None:
         self._runner = runner
-        self._states: dict[int, State] = {}
+        self._states = PerEnvironment(runner.model.initial_state, num_envs)
 
     @torch.no_grad()
     def annotate(self, frame: Frame) -> Frame:
         """The frame, with what the teacher would do in it."""
-        if frame.lane not in self._states:
-            self._states[frame.lane] = self._runner.model.initial_state(frame.data["done"].shape[1])
-        outputs, self._states[frame.lane] = self._runner.act(frame.data, self._states[frame.lane])
+        outputs, state = self._runner.act(frame.data, self._states.get(frame.rows))
+        self._states.put(frame.rows, state)
         return frame._replace(data=frame.data | {self.LOGITS: outputs["policy_logits"]})

@@ -4,10 +4,10 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from elasticrl.algorithms.config import ActorCriticConfig, OptimizerConfig
+from elasticrl.algorithms.config import PpoConfig
 from elasticrl.cluster.config import ClusterConfig
 from elasticrl.envs.config import EnvConfig
-from elasticrl.errors import UserError
+from elasticrl.errors import UserError, suggestion
 from elasticrl.models.config import ModelConfig, WarmStartConfig
 from elasticrl.nethack.cloning.config import CloningConfig
 from elasticrl.nethack.config import NetHackConfig
@@ -15,6 +15,7 @@ from elasticrl.nethack.dataset.config import DatasetConfig
 from elasticrl.reporting.config import ReportingConfig
 from elasticrl.training.config import CheckpointConfig, PeerConfig
 
+ALGORITHMS = ("appo", "impala", "ppo")
 NETHACK_ARCHITECTURE = (
     "crop_dim",
     "pixel_size",
@@ -60,8 +61,7 @@ class Config(
     NetHackConfig,
     WarmStartConfig,
     ModelConfig,
-    ActorCriticConfig,
-    OptimizerConfig,
+    PpoConfig,
     CheckpointConfig,
     PeerConfig,
     ClusterConfig,
@@ -73,6 +73,16 @@ class Config(
         for component in Config.__bases__:
             component.check(self)  # type: ignore[attr-defined]
         self.env.check()
+        if self.algorithm not in ALGORITHMS:
+            raise UserError(
+                f"algorithm must be one of {', '.join(ALGORITHMS)}, not '{self.algorithm}'."
+                + suggestion(self.algorithm, ALGORITHMS)
+            )
+        if self.algorithm == "ppo" and self.num_envs % self.batch_size:
+            raise UserError(
+                f"PPO cuts its {self.num_envs} unrolls (actor_batch_size x num_actor_batches) into "
+                f"minibatches of batch_size, so {self.batch_size} does not fit. Use a divisor."
+            )
         if self.virtual_batch_exact and self.virtual_batch_size % self.batch_size:
             raise UserError(
                 f"With virtual_batch_exact, virtual_batch_size ({self.virtual_batch_size}) must be "
@@ -90,7 +100,7 @@ class Config(
 
     def update_settings(self) -> dict[str, Any]:
         """What shapes an update, and so must be the same on every peer of a group."""
-        shared = (OptimizerConfig, ActorCriticConfig, ModelConfig, NetHackConfig, CloningConfig)
+        shared = (PpoConfig, ModelConfig, NetHackConfig, CloningConfig)
         keys = {each.name for component in shared for each in dataclasses.fields(component)}
         keys -= {key for key in keys if "path" in key} | {"micro_batch_size", "plain_model"}
         keys |= {"virtual_batch_size", "virtual_batch_exact", "max_gradient_lag"}

@@ -17,6 +17,8 @@ class ModelConfig:
     hidden_layers: int = 2
     #: Give the baseline its own encoder, so that its large errors do not disturb the policy.
     separate_baseline: bool = False
+    #: Scale the `auto` model's vector observations by the group's running mean and deviation.
+    normalize_observations: bool = False
 
     def check(self) -> None:
         require_positive(self, "hidden_size", "hidden_layers")

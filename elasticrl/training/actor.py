@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from elasticrl.algorithms.contract import Frame
+from elasticrl.algorithms.memory import PerEnvironment, Rows
 from elasticrl.envs import EnvPool, StepResult
 from elasticrl.models.runner import Runner
 from elasticrl.stats import Statistics
@@ -34,13 +35,10 @@ class Actor:
         self._runner = runner
         self._observe = observe
         generator = torch.Generator(runner.device).manual_seed(seed)
-        self._steppers = [
-            Stepper(runner, pool.action_space, self.batch_size, generator)
-            for _ in range(config.num_actor_batches)
-        ]
-        self._futures = [
-            pool.step(lane, stepper.action[0].cpu()) for lane, stepper in enumerate(self._steppers)
-        ]
+        self._stepper = Stepper(runner, pool.action_space, self.batch_size, generator)
+        self._memory = PerEnvironment(self._stepper.beginning, config.num_envs)
+        self._first_ready = config.first_ready
+        self._futures = [pool.step(lane) for lane in range(config.num_actor_batches)]
         self._lane = 0
         self._no_final_value = torch.zeros(1, self.batch_size, device=runner.device)
         self._tally = EpisodeTally()
@@ -52,7 +50,7 @@ class Actor:
 
         False if the environments are slow to answer, so that the caller can see to other things.
         """
-        lane, stepper = self._lane, self._steppers[self._lane]
+        lane, stepper = self._lane, self._stepper
         self.stopwatch.skip()
         answered = self._futures[lane].wait(LONGEST_WAIT_SECONDS)
         self.stopwatch.lap("environments")
@@ -60,6 +58,10 @@ class Actor:
             return False
         result = self._futures[lane].arrays()
 
+        rows: Rows = slice(lane * self.batch_size, (lane + 1) * self.batch_size)
+        if self._first_ready:
+            rows = self._runner.upload(result.env_ids)
+        stepper.state, stepper.action = self._memory.get(rows)
         final_value = self._no_final_value
         if self._tally.add(result) and result.truncated.any():
             cut_short = np.flatnonzero(result.truncated)
@@ -67,13 +69,14 @@ class Actor:
         state = stepper.state
         frame = stepper.step(result.observation, result.reward, result.done)
         frame.update(final_value=final_value, version=self._version.fill_(version))
-        self._observe(Frame(lane, frame, state))
+        self._memory.put(rows, (stepper.state, stepper.action))
+        self._observe(Frame(rows, frame, state, result))
         action = stepper.action.cpu().numpy()[0]
         self.stopwatch.lap("acting")
 
         # Only now, since the step overwrites the arrays that the frame shows.
         self._futures[lane] = self._pool.step(lane, action)
-        self._lane = (lane + 1) % len(self._steppers)
+        self._lane = (lane + 1) % len(self._futures)
         self.stopwatch.lap("environments")
         return True
 
@@ -82,8 +85,7 @@ class Actor:
         return self._tally.take()
 
     def clear_non_finite_memory(self) -> None:
-        for stepper in self._steppers:
-            stepper.clear_non_finite_memory()
+        self._memory.clear_non_finite()
 
 
 class EpisodeTally:

@@ -21,6 +21,9 @@ class PeerConfig:
     actor_batch_size: int = 64
     #: Such batches. With two, one steps while the model acts in the other.
     num_actor_batches: int = 2
+    #: Fill each batch with whichever environments are ready first, so that a slow one holds up
+    #: no other. Runs then no longer repeat.
+    first_ready: bool = False
     #: Worker processes for the environments. With 0 they run in the peer, which is fastest for
     #: cheap ones, but a hang or a segfault is then fatal. `auto` goes by the CPU affinity.
     num_actor_cpus: int | Literal["auto"] = "auto"
@@ -29,6 +32,10 @@ class PeerConfig:
     #: Act on a second thread while a gradient is computed. `auto` does so for a large model when
     #: there are two cores or more. It adds one update of policy lag.
     overlap_acting: bool | Literal["auto"] = "auto"
+
+    @property
+    def num_envs(self) -> int:
+        return self.actor_batch_size * self.num_actor_batches
 
     def check(self) -> None:
         require_positive(self, "actor_batch_size", "num_actor_batches", "num_threads")

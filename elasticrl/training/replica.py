@@ -45,7 +45,9 @@ class Replica:
 
     def apply(self, update: Update) -> None:
         """Step along the group's gradient, and take in the statistics that came with it."""
-        self._unread_norms.append(self.algorithm.apply(self.trained_steps))
+        trained_steps, committed = self.trained_steps, Statistics.from_payloads(update.payloads)
+        self._take_in(committed, about_updates=False)
+        self._unread_norms.append(self.algorithm.apply(trained_steps, committed))
         self.runner.weights_changed()
         own = Statistics()
         own.count("optimizer_steps", 1)
@@ -53,7 +55,6 @@ class Replica:
         own.count("dropped_non_finite_gradients", update.dropped.non_finite)
         own.record("virtual_batch_size", update.samples)
         own.record("num_gradients", len(update.contributors))
-        self._take_in(Statistics.from_payloads(update.payloads), about_updates=False)
         self._take_in(own, about_updates=True)
         if len(self._unread_norms) >= MOST_UNREAD_NORMS:
             self._read_norms()

@@ -22,10 +22,15 @@ class Stepper:
         """Actions are drawn with `generator`; without one, the likeliest is taken."""
         self._runner = runner
         self._generator = generator
-        self.state: State = runner.model.initial_state(batch_size)
-        dtype = torch.float32 if isinstance(actions, spaces.Box) else torch.int64
-        shape = (1, batch_size, *(actions.shape or ()))
-        self.action = torch.zeros(shape, dtype=dtype, device=runner.device)
+        self._actions = actions
+        self.state, self.action = self.beginning(batch_size)
+
+    def beginning(self, batch_size: int) -> tuple[State, Tensor]:
+        """The `state` and the previous `action` before any frame."""
+        dtype = torch.float32 if isinstance(self._actions, spaces.Box) else torch.int64
+        shape = (1, batch_size, *(self._actions.shape or ()))
+        action = torch.zeros(shape, dtype=dtype, device=self._runner.device)
+        return self._runner.model.initial_state(batch_size), action
 
     def step(
         self, observation: dict[str, np.ndarray], reward: np.ndarray, done: np.ndarray
@@ -53,9 +58,6 @@ class Stepper:
         return (
             outputs["baseline"].new_zeros(1, len(reward)).index_copy(1, index, outputs["baseline"])
         )
-
-    def clear_non_finite_memory(self) -> None:
-        self.state = tuple(part.nan_to_num(0, 0, 0) for part in self.state)
 
     def _inputs(
         self,

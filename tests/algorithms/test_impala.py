@@ -5,11 +5,11 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from elasticrl.algorithms.config import ActorCriticConfig, OptimizerConfig
-from elasticrl.algorithms.contract import Batch
-from elasticrl.algorithms.impala import MEAN_SQUARE_RETURN, Impala
+from elasticrl.algorithms.actor_critic import MEAN_SQUARE_RETURN
+from elasticrl.algorithms.config import ActorCriticConfig
+from elasticrl.algorithms.contract import Batch, Parts
+from elasticrl.algorithms.impala import Impala
 from elasticrl.algorithms.kickstarting import Teacher
-from elasticrl.algorithms.optimizer import ClippedAdam
 from elasticrl.algorithms.unrolls import Unrolls
 from elasticrl.models.contract import Model
 from elasticrl.models.runner import Runner
@@ -60,18 +60,21 @@ class Case:
     def learn(self, kickstart=False, **settings):
         """The measurements, after the backward pass."""
         observations = spaces.Dict(column=spaces.Discrete(self.size))
-        runner = Runner(self.model, observations, spaces.Discrete(self.actions), torch.device("cpu"))
+        runner = Runner(
+            self.model, observations, spaces.Discrete(self.actions), torch.device("cpu")
+        )
         config = ActorCriticConfig(**self.settings | settings)
-        optimizer = ClippedAdam(self.model.parameters(), OptimizerConfig())
-        teacher = Teacher(runner) if kickstart else None
-        algorithm = Impala(runner, optimizer, self.statistics, config, teacher)
+        teacher = Teacher(runner, self.size) if kickstart else None
+        algorithm = Impala(Parts(runner, self.statistics, self.size), config, teacher)
         batch = Batch(Unrolls(self.frames, (), torch.arange(self.size)[None]), self.size, 0)
         self.model.zero_grad()
         parts = []
         for loss in algorithm.losses(batch, version=3):
             loss.value.backward()
             parts.append(loss.measurements)
-        return {name: torch.cat([part[name] for part in parts], 1).detach() for name in parts[0]}
+        return {
+            name: torch.cat([p[name] for p in parts if name in p], 1).detach() for name in parts[0]
+        }
 
     def check(self, name, actual, tolerance=2e-5):
         expected = torch.tensor(self.expected[name], dtype=torch.float64)

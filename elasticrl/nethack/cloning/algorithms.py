@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
+from torch import Tensor
+
 from elasticrl.algorithms.contract import Algorithm, Batch, Frame, Loss
 from elasticrl.algorithms.optimizer import ClippedAdam
 from elasticrl.nethack.cloning.demonstrations import Demonstrations
+from elasticrl.stats import Statistics
 
 
 class Cloning(Algorithm):
@@ -14,7 +17,7 @@ class Cloning(Algorithm):
         self, optimizer: ClippedAdam, demonstrations: Demonstrations, samples: int, env_steps: int
     ) -> None:
         """Each gradient weighs `samples`, and is paid for with `env_steps` of acting."""
-        super().__init__(optimizer)
+        self.optimizer = optimizer
         self.needs_environments = env_steps > 0
         self._demonstrations = demonstrations
         self._samples = samples
@@ -52,7 +55,7 @@ class WithCloning(Algorithm):
     """Adds a batch of recorded games to each of another algorithm's gradients."""
 
     def __init__(self, reinforcement: Algorithm, demonstrations: Demonstrations) -> None:
-        super().__init__(reinforcement.optimizer)
+        self.optimizer = reinforcement.optimizer
         self._reinforcement = reinforcement
         self._demonstrations = demonstrations
 
@@ -75,6 +78,9 @@ class WithCloning(Algorithm):
     def losses(self, batch: Batch, version: int) -> Iterator[Loss]:
         yield from self._reinforcement.losses(batch, version)
         yield from self._demonstrations.losses()
+
+    def apply(self, trained_steps: int, committed: Statistics) -> Tensor:
+        return self._reinforcement.apply(trained_steps, committed)
 
     def explain_non_finite(self, batch: Batch) -> str:
         return self._reinforcement.explain_non_finite(batch)

@@ -1,0 +1,41 @@
+"""What is remembered about each environment from one of its frames to the next."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from elasticrl.nest import Nest, map_leaves
+
+#: Which of a pool's environments a frame shows: a fixed batch, or whichever were ready.
+Rows = slice | Tensor
+
+
+class PerEnvironment:
+    """A nest with environments on axis 1. Fixed batches are kept apart, and cost no copy."""
+
+    def __init__(self, initial: Callable[[int], Nest], num_envs: int) -> None:
+        self._initial = initial
+        self._num_envs = num_envs
+        self._batches: dict[int, Nest] = {}
+        self._all: Nest = None
+
+    def get(self, rows: Rows) -> Nest:
+        if isinstance(rows, slice):
+            if rows.start not in self._batches:
+                self._batches[rows.start] = self._initial(rows.stop - rows.start)
+            return self._batches[rows.start]
+        if self._all is None:
+            self._all = self._initial(self._num_envs)
+        return map_leaves(lambda leaf: leaf.index_select(1, rows), self._all)
+
+    def put(self, rows: Rows, nest: Nest) -> None:
+        if isinstance(rows, slice):
+            self._batches[rows.start] = nest
+        else:
+            map_leaves(lambda leaf, new: leaf.index_copy_(1, rows, new), self._all, nest)
+
+    def clear_non_finite(self) -> None:
+        def finite(leaf: Tensor | None) -> Tensor | None:
+            return None if leaf is None else leaf.nan_to_num(0, 0, 0)
+
+        self._batches, self._all = map_leaves(finite, (self._batches, self._all))

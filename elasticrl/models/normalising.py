@@ -1,0 +1,42 @@
+"""Observations scaled by the group's statistics, which are the same on every peer."""
+
+import torch
+from torch import Tensor, nn
+
+from elasticrl.stats import Statistics
+
+LARGEST_DEVIATIONS = 10.0
+
+
+class ObservationNormaliser(nn.Module):
+    """Its mean and scale are buffers, so a checkpoint's model needs nothing else."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, key: str, width: int) -> None:
+        super().__init__()
+        self.key = key
+        self.width = width
+        # A leading underscore keeps a statistic out of the logs.
+        self._names = [f"_observation/{key}/{index}" for index in range(width)]
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("scale", torch.ones(width))
+
+    def forward(self, values: Tensor) -> Tensor:
+        scaled = (values.reshape(len(values), self.width).float() - self.mean) * self.scale
+        return scaled.clamp(-LARGEST_DEVIATIONS, LARGEST_DEVIATIONS)
+
+    def measure(self, values: Tensor) -> dict[str, Tensor]:
+        """Samples for the statistics that `follow` reads."""
+        return dict(zip(self._names, values.reshape(-1, self.width).unbind(1), strict=True))
+
+    def follow(self, statistics: Statistics) -> None:
+        moments = [statistics[name] for name in self._names]
+        if moments[0].n > 1:
+            self.mean.copy_(torch.tensor([each.mean for each in moments]))
+            self.scale.copy_(torch.tensor([(each.variance + 1e-8) ** -0.5 for each in moments]))
+
+
+def normalisers_of(model: nn.Module) -> list[ObservationNormaliser]:
+    return [module for module in model.modules() if isinstance(module, ObservationNormaliser)]
