@@ -7,7 +7,24 @@ models equal; docs/protocol.md describes the whole. Names are imported on first 
 
 from importlib import import_module
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from elasticrl.cluster.accumulator import Accumulator as Accumulator
+    from elasticrl.cluster.address import format_address as format_address
+    from elasticrl.cluster.address import parse_address as parse_address
+    from elasticrl.cluster.broker import Broker as Broker
+    from elasticrl.cluster.config import ClusterConfig as ClusterConfig
+    from elasticrl.cluster.directory import check_broker as check_broker
+    from elasticrl.cluster.directory import read_directory as read_directory
+    from elasticrl.cluster.group import Group as Group
+    from elasticrl.cluster.logs import set_log_level as set_log_level
+    from elasticrl.cluster.logs import set_logging as set_logging
+    from elasticrl.cluster.progress import Dropped as Dropped
+    from elasticrl.cluster.progress import Progress as Progress
+    from elasticrl.cluster.progress import Update as Update
+    from elasticrl.cluster.rpc import Rpc as Rpc
+    from elasticrl.cluster.uid import create_uid as create_uid
 
 _HOMES = MappingProxyType(
     {

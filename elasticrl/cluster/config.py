@@ -9,7 +9,8 @@ from elasticrl.errors import UserError
 
 @dataclass
 class ClusterConfig:
-    #: The broker's HOST:PORT. With none, the peer hosts a broker of its own.
+    #: The broker's HOST:PORT, or @FILE, a file that holds the broker's address. With none, the
+    #: peer hosts a broker of its own.
     connect: str | None = None
     #: Seconds for which a starting peer tries to reach its broker.
     connect_timeout: float = 30.0
@@ -33,7 +34,10 @@ class ClusterConfig:
     resync_interval: int = 100
 
     def check(self) -> None:
-        if self.connect is not None and parse_address(self.connect)[1] == 0:
+        if self.connect == "@":
+            raise UserError("connect=@ needs a file: write connect=@FILE.")
+        is_address = self.connect is not None and not self.connect.startswith("@")
+        if is_address and parse_address(str(self.connect))[1] == 0:
             raise UserError(f"connect={self.connect} needs the port that the broker listens on.")
         for key in ("connect_timeout", "peer_timeout", "stall_timeout"):
             if not getattr(self, key) > 0:

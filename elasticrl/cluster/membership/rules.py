@@ -73,13 +73,14 @@ def guests_to_invite(me: Notice, askers: Sequence[Notice]) -> list[Notice]:
     """All parties that are untroubled; or else one other, so that it can spoil no one's join."""
     seated = {card.id for card in me.party}
     guests = []
-    for asker in sorted(askers, key=lambda n: (n.ask and (n.ask.troubled, n.ask.attempt), n.card)):
+    asks = [(n.ask, n) for n in askers if n.ask and n.ask.head_id == me.card.id]
+    for ask, asker in sorted(asks, key=lambda pair: (pair[0].troubled, pair[0].attempt)):
         party = {card.id for card in asker.party}
-        if not asker.ask or asker.ask.head_id != me.card.id or not seated.isdisjoint(party):
+        if not seated.isdisjoint(party):
             continue
         if any(objection(asker, other) for other in (me, *guests)):
             continue
-        if asker.ask.troubled:
+        if ask.troubled:
             return guests or [asker]
         guests.append(asker)
         seated |= party
