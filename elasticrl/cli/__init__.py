@@ -7,6 +7,7 @@ inside `run`, so that `--help` answers at once.
 import argparse
 import contextlib
 import importlib
+import os
 import sys
 from collections.abc import Callable, Sequence
 from types import MappingProxyType
@@ -45,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run_command(module: str, prog: str, argv: Sequence[str]) -> int:
+    # Otherwise torch prints a C++ stack trace whenever another peer's store goes away.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     command = importlib.import_module(f"elasticrl.cli.{module}")
     parser = Parser(
         prog,
