@@ -1,0 +1,17 @@
+"""A job that treats signals and SLURM as a peer does, without the cost of loading torch."""
+
+import os
+import time
+
+from elasticrl.cli.lifetime import run_until_stopped
+
+
+def idle(stop):
+    print("idling in run", os.environ.get("SLURM_RESTART_COUNT", 0), flush=True)
+    while not stop:
+        time.sleep(0.2)
+    return False
+
+
+if __name__ == "__main__":
+    run_until_stopped(idle)

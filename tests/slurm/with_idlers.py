@@ -1,0 +1,95 @@
+"""Scenarios about SLURM alone. Each takes the site and a folder of its own."""
+
+import re
+
+from tests.slurm.site import python, until
+
+IDLER = python("-m", "tests.slurm.idler")
+
+
+def _start(site, folder, node, *options):
+    job = site.sbatch("-w", node, "-o", folder / "out", *options, "--wrap", f"exec {IDLER}")
+    _until_idling(folder / "out", 0)
+    return job
+
+
+def _until_idling(output, restarts):
+    until(lambda: output.exists() and f"run {restarts}" in output.read_text(), f"run {restarts}")
+
+
+def a_partition_that_cancels_what_it_preempts(site, folder):
+    node = site.own_node()
+    _start(site, folder, node, "-p", "cancel")
+    site.preempt(node)
+    _until_idling(folder / "out", 1)
+    assert "because of preemption" in (folder / "out").read_text()
+
+
+def scancel_during_grace_time(site, folder):
+    node = site.own_node()
+    job = _start(site, folder, node, "-p", "grace")
+    site.preempt(node)
+    until(lambda: site.field(job, "PreemptTime") != "None", "the notice")
+    site.run("scancel", job)
+    assert site.ending(job) == ("CANCELLED", 0)
+
+
+def a_time_limit_that_is_brought_forward(site, folder):
+    job = _start(site, folder, site.common_node, "-t", "60")
+    site.run("scontrol", "update", f"job={job}", "EndTime=now+3")
+    _until_idling(folder / "out", 1)
+    assert "because of the time limit" in (folder / "out").read_text()
+
+
+def a_person_sends_sigterm(site, folder):
+    job = _start(site, folder, site.common_node)
+    site.run("scancel", "--batch", "--signal=TERM", job)
+    assert site.ending(job) == ("COMPLETED", 0)
+
+
+def no_requeue_is_obeyed(site, folder):
+    job = _start(site, folder, site.common_node, "--no-requeue")
+    site.run("scancel", "--batch", "--signal=USR1", job)
+    assert site.ending(job) == ("COMPLETED", 0)
+    assert "Requeue" not in (folder / "out").read_text()
+
+
+def a_warned_task_requeues_only_itself(site, folder):
+    options = ["-w", site.common_node, "--array=0-1", "-o", folder / "%a"]
+    job = site.sbatch(*options, "--wrap", f"exec {IDLER}")
+    for task in "01":
+        _until_idling(folder / task, 0)
+    site.run("scancel", "--batch", "--signal=USR1", f"{job}_1")  # the one with the array's own id
+    _until_idling(folder / "1", 1)
+    assert site.field(f"{job}_0", "Restarts") == "0"
+
+
+def sbatch_reads_the_dry_script_as_it_was_meant(site, folder):
+    comment, savedir = """a "b" 'c' #d \\e $f=g""", folder / "50% of #it"
+    script = site.elasticrl_sbatch(
+        *("--dry", "--comment", comment, "-H", "-c", "3", "--mem", "5M", "-t", "7"),
+        *("-p", "grace", f"savedir={savedir}", "connect=127.0.0.1:1"),
+    )
+    shown = site.run("scontrol", "show", "job", site.sbatch(stdin=script))
+    assert f"Comment={comment}" in shown
+    assert re.search(r"StdOut=.*/50%+ of #it/slurm/peer-", shown)
+    for field in ("CPUs/Task=3", "MinMemoryNode=5M", "TimeLimit=00:07:00", "Partition=grace"):
+        assert field in shown
+
+
+def a_refused_submission_leaves_no_broker(site, folder):
+    options = ["--broker-option=--hold", "--broker-listen=127.0.0.1:0", "-Cno-such-feature"]
+    assert "not submitted" in site.elasticrl_sbatch(*options, f"savedir={folder}", status=2)
+    assert site.ending((folder / "slurm/broker-jobs").read_text().strip()) == ("CANCELLED", 0)
+
+
+SCENARIOS = (
+    a_partition_that_cancels_what_it_preempts,
+    scancel_during_grace_time,
+    a_time_limit_that_is_brought_forward,
+    a_person_sends_sigterm,
+    no_requeue_is_obeyed,
+    a_warned_task_requeues_only_itself,
+    sbatch_reads_the_dry_script_as_it_was_meant,
+    a_refused_submission_leaves_no_broker,
+)
