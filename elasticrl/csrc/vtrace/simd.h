@@ -88,7 +88,7 @@ inline Floats gather(int count, Element element) {
 // Both keep a NaN in x.
 inline Floats at_most(Floats x, Floats bound) { return bound < x ? bound : x; }
 inline Floats at_least(Floats x, Floats bound) {
-#if defined(__AVX512F__)  // GCC spends two instructions on the plain form when the bound is constant
+#if defined(__AVX512F__)  // With a constant bound, the plain form may take two instructions.
   return _mm512_max_ps(bound, x);
 #elif defined(__AVX2__)
   return _mm256_max_ps(bound, x);

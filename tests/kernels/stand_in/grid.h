@@ -129,7 +129,9 @@ static float __shfl_xor_sync(unsigned mask, float x, int lane_mask) {
 static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static float from_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
-static unsigned short to_float16(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
+static unsigned short to_float16(float x) {
+  return __builtin_bit_cast(unsigned short, _Float16(x));
+}
 
 #include "vtrace.cu"
 
