@@ -22,7 +22,9 @@ TIMEOUT_SECONDS = 3.0
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = EXAMPLES
-    parser.add_argument("address", metavar="HOST:PORT", help="the broker, or @FILE with its address")
+    parser.add_argument(
+        "address", metavar="HOST:PORT", help="the broker, or @FILE with its address"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object for each look")
     parser.add_argument("--watch", action="store_true", help="look every second, until Ctrl-C")
 

@@ -30,9 +30,9 @@ class Life:
     @property
     def start(self) -> Moment:
         first = self.rows[0]
-        return Moment(
-            first.get("joined_time", first["time"]), first.get("joined_steps", first[STEPS])
-        )
+        if "joined_time" in first and "joined_steps" in first:
+            return Moment(first["joined_time"], first["joined_steps"])
+        return Moment(first["time"], first[STEPS])
 
     @property
     def end(self) -> Moment:

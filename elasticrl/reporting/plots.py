@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -146,7 +146,7 @@ def _draw(
         if key in TITLES:
             panel.set_ylim(0, 1.15 * panel.get_ylim()[1])
             panel.yaxis.set_major_locator(MaxNLocator(4, integer=True))
-            panel.yaxis.set_major_formatter(lambda value, _: compact(value))
+            panel.yaxis.set_major_formatter("{x:,.0f}")
     for index, (label, value) in enumerate(baselines.items()):
         dashes = ("--", ":", "-.")[index % 3]
         line = panels[keys[0]].axhline(value, color="0.3", linestyle=dashes, linewidth=1.2)
@@ -159,8 +159,8 @@ def _draw(
     bottom.set_xlim(left=0)
     bottom.xaxis.set_major_formatter(lambda value, _: compact(value))
     figure.align_ylabels()
-    texts = [line.get_label() for line in legend]
-    columns = max(1, min(len(legend), 90 // (max(len(str(text)) for text in texts) + 8)))
+    texts = [str(line.get_label()) for line in legend]
+    columns = max(1, min(len(legend), 100 // (max(map(len, texts)) + 8)))
     figure.legend(legend, texts, loc="outside lower center", ncols=columns)
     return figure
 
@@ -191,10 +191,10 @@ def _mark_changes(panel: "Axes", curves: Sequence[Curve], axis: Axis) -> list:
             ("peer left", "v", 0.94, curve.history.departures),
         ):
             if xs := [axis.place(moment, curve.history) for moment in moments]:
-                style = {"marker": marker, "linestyle": "", "label": label}
+                style: dict[str, Any] = {"marker": marker, "linestyle": "", "label": label}
                 across = panel.get_xaxis_transform()
                 panel.plot(xs, [height] * len(xs), color=curve.color, transform=across, **style)
-                entries[label] = Line2D([], [], color="0.3", **style)  # type: ignore[arg-type]
+                entries[label] = Line2D([], [], color="0.3", **style)
     return list(entries.values())
 
 

@@ -119,7 +119,9 @@ class Monitor:
         }
         for scope, overall in (("local", self._local), ("global", self._replica.statistics)):
             recent = self._recent[scope]
-            for name in dict.fromkeys([*STANDARD, *overall.moments]):
+            # Names with a leading underscore are state, such as observation normalisers.
+            others = (name for name in overall.moments if not name.startswith("_"))
+            for name in dict.fromkeys([*STANDARD, *others]):
                 source = overall if name in TOTALS or name in RUNNING else recent
                 row[f"{scope}/{name}"] = source.value(name)
             row[f"{scope}/SPS"] = recent.total("env_train_steps") / elapsed

@@ -34,6 +34,7 @@ class Dashboard(Sink):
     def __init__(self, flags: Mapping[str, Any]) -> None:
         self._scene = Scene(flags)
         self._terminal = Terminal(sys.stderr)
+        self._formatter = logging.Formatter(flags["log_fmt"])
         self._rows: deque[Row] = deque(maxlen=100)
         self._events: deque[Event] = deque(maxlen=MOST_EVENTS)
         #: Warnings and prints, which scroll away above the picture, whole.
@@ -67,7 +68,7 @@ class Dashboard(Sink):
         ):
             if stream is not None and stream.isatty():
                 catcher = stack.enter_context(LineCatcher(stream, self._lines.append))
-                stack.enter_context(redirect(catcher))  # type: ignore[type-var]
+                stack.enter_context(redirect(catcher))
 
     def _take_record(self, record: logging.LogRecord) -> None:
         if record.name == progress_lines.log.name:
@@ -75,7 +76,7 @@ class Dashboard(Sink):
         event = Event(record.created, record.levelno, record.getMessage())
         self._events.append(event)
         if event.is_alarming:
-            self._lines.extend(logging.Formatter().format(record).split("\n"))
+            self._lines.extend(self._formatter.format(record).split("\n"))
 
     def _run(self) -> None:
         try:
@@ -113,7 +114,9 @@ class Dashboard(Sink):
                 if time.monotonic() >= next_reading:
                     scene.usage = meter.read()
                     next_reading = time.monotonic() + SECONDS_BETWEEN_READINGS
-                live.update(Group(*draw(scene, console.width, console.height - 1)), refresh=True)
+                # The cursor rests on an empty line, where the echo of Ctrl-C cannot wrap.
+                lines = draw(scene, console.width, console.height - 1)
+                live.update(Group(*lines, Text()), refresh=True)
                 self._closing.wait(SECONDS_BETWEEN_FRAMES)
         catch_up()
         console.print(Group(*draw(scene, console.width, 23, with_events=False)))

@@ -67,9 +67,9 @@ class Scene:
 
     def take_in(self, row: Row) -> None:
         known = {key: value for key, value in row.items() if _is_known(value)}
-        # The shares of an interval that has only just begun say nothing.
-        if not any(value for key, value in known.items() if key.startswith("time/")):
-            known = {key: value for key, value in known.items() if key[:5] != "time/"}
+        for key in known.keys() & self.values.keys():
+            if key.startswith("time/"):  # smoothed, as an interval may have only just begun
+                known[key] = 0.8 * self.values[key] + 0.2 * known[key]
         self.values |= known
         for name, trend in self.trends.items():
             if f"global/{name}" in known:

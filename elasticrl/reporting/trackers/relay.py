@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 MOST_WAITING_CALLS = 2000
 #: A client that takes longer over one call is replaced.
 SECONDS_PER_CALL = 600.0
+SECONDS_TO_EXIT = 2.0
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 5.0, 600.0
 
 
@@ -33,7 +34,7 @@ class Worker:
         with ours, theirs, output.open("ab") as file:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "elasticrl.reporting.trackers.worker", tracker],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=file,
                 stderr=file,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -54,7 +55,7 @@ class Worker:
         with contextlib.suppress(OSError):
             self._channel.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(2.0)
+            self.process.wait(SECONDS_TO_EXIT)
         self.process.kill()
         self.process.wait()
 
