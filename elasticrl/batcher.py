@@ -5,7 +5,7 @@ from collections import deque
 import torch
 from torch import Tensor
 
-from elasticrl.nest import Nest, leaves, map_leaves
+from elasticrl.nest import Nest, leaves, map_leaves, paired_leaves
 
 
 class Batcher:
@@ -18,7 +18,7 @@ class Batcher:
         self._device = torch.device(device)
         self._dim = dim
         self._filling: Nest = None
-        self._stacking = False
+        self._slots: Nest = None
         self._filled = 0
         self._finished: deque[Nest] = deque()
 
@@ -26,16 +26,18 @@ class Batcher:
         """Add one item on a new axis; every `size` calls finish a batch."""
         if self._filling is None:
             self._filling = map_leaves(lambda leaf: self._new(leaf.unsqueeze(self._dim)), nest)
-            self._stacking = True
-        elif not self._stacking:
+            # All the views at once, which is several times cheaper than one for each call.
+            self._slots = map_leaves(lambda batch: deque(batch.unbind(self._dim)), self._filling)
+        elif self._slots is None:
             raise RuntimeError("A batch that was begun with cat() cannot go on with stack()")
-        dim, index = self._dim, self._filled
-        map_leaves(lambda batch, leaf: _copy(batch.select(dim, index), leaf), self._filling, nest)
+        index = self._filled
+        for slots, leaf in paired_leaves(self._slots, nest):
+            _copy(slots[index], leaf)
         self._advance(1)
 
     def cat(self, nest: Nest) -> None:
         """Add items that already have the axis; what does not fit begins the next batch."""
-        if self._stacking:
+        if self._slots is not None:
             raise RuntimeError("A batch that was begun with stack() cannot go on with cat()")
         lengths = {leaf.size(self._dim) for leaf in leaves(nest)}
         if len(lengths) != 1:
@@ -75,7 +77,7 @@ class Batcher:
         self._filled += count
         if self._filled == self._size:
             self._finished.append(self._filling)
-            self._filling, self._stacking, self._filled = None, False, 0
+            self._filling, self._slots, self._filled = None, None, 0
 
 
 def _copy(target: Tensor, source: Tensor) -> None:

@@ -63,7 +63,7 @@ class Moments(NamedTuple):
         """Of a flat, non-empty float64 array."""
         mean = float(samples.sum()) / samples.size
         deviations = samples - mean
-        return cls(samples.size, mean, float(deviations @ deviations))
+        return cls(samples.size, mean, float(np.square(deviations, out=deviations).sum()))
 
     @property
     def variance(self) -> float:

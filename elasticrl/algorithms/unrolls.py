@@ -42,11 +42,12 @@ class _InStep:
         self._env_ids = torch.tensor(first.result.env_ids[None], device=device)
 
     def add(self, frame: Frame) -> Unrolls | None:
-        self._time.cat(frame.data)
+        self._time.stack(frame.data)
         if self._time.empty():
             return None
-        finished = Unrolls(self._time.get(), self._state, self._env_ids)
-        self._time.cat(frame.data)
+        frames = {key: values.squeeze(1) for key, values in self._time.get().items()}
+        finished = Unrolls(frames, self._state, self._env_ids)
+        self._time.stack(frame.data)
         self._state = frame.state
         return finished
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from elasticrl import vtrace
 from elasticrl.errors import UserError
 
+SMALLEST_FLOAT = torch.finfo(torch.float32).tiny
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -53,12 +54,10 @@ class Categorical(Distribution):
         self.num_logits = n
 
     def sample(self, logits: Tensor, generator: torch.Generator) -> Tensor:
-        # Inverting the cumulative distribution takes one random number a row and, unlike
-        # multinomial, neither reads back from a GPU nor raises on NaN.
-        cumulative = logits.softmax(-1, dtype=torch.float32).cumsum(-1)
-        total = cumulative[..., -1:]
-        draw = torch.rand(total.shape, generator=generator, device=logits.device)
-        return (cumulative < (1 - draw) * total).sum(-1)
+        # The Gumbel-max trick, which unlike multinomial neither reads back nor raises on NaN.
+        uniform = torch.empty_like(logits, dtype=torch.float32)
+        uniform.uniform_(SMALLEST_FLOAT, 1, generator=generator)
+        return (logits - uniform.log_().neg_().log_()).argmax(-1)
 
     def mode(self, logits: Tensor) -> Tensor:
         return logits.argmax(-1)

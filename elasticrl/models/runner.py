@@ -39,7 +39,8 @@ class Runner:
     def act(self, inputs: Tensors, state: State) -> tuple[Tensors, State]:
         """For one frame, `[1, B, ...]`, with gradients off."""
         if self._acting is None:
-            self._acting = self.model.for_acting()
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast):
+                self._acting = self.model.for_acting()
         return self._call(self._acting, inputs, state)
 
     def weights_changed(self) -> None:

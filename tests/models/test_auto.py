@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from elasticrl.atari.models import ImpalaResNet
+from elasticrl.errors import UserError
+from elasticrl.models.auto import AutoModel
+from elasticrl.models.config import ModelConfig
+from elasticrl.models.native import runs_fast
+from elasticrl.models.runner import Runner
+
+MIXED = spaces.Dict(
+    {
+        "stack": spaces.Box(0, 255, (4, 44, 40), np.uint8),
+        "photo": spaces.Box(0, 255, (36, 40, 3), np.uint8),
+        "map": spaces.Box(0, 255, (3, 3), np.uint8),
+        "type": spaces.Discrete(5, start=2),
+        "x.y": spaces.Box(-1, 1, (2,), np.float64),
+    }
+)
+ATARI = spaces.Dict(state=spaces.Box(0, 255, (4, 84, 84), np.uint8))
+ACTIONS = spaces.Discrete(18)
+
+
+def inputs_for(observations):
+    observations.seed(0)
+    inputs = {
+        key: torch.tensor(np.array([space.sample() for _ in range(6)])).unflatten(0, (3, 2))
+        for key, space in observations.items()
+    }
+    done = torch.tensor([[False, False], [True, False], [False, False]])
+    return inputs | {"done": done, "reward": torch.randn(3, 2), "prev_action": done.long()}
+
+
+@pytest.mark.parametrize("options", [{}, {"use_lstm": True, "separate_baseline": True}])
+def test_the_fast_path_agrees_with_the_plain_one(options, monkeypatch):
+    torch.manual_seed(0)
+    model, inputs = AutoModel(MIXED, ACTIONS, ModelConfig(**options)), inputs_for(MIXED)
+    results = []
+    for fast in (True, False):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", fast)
+        assert runs_fast(model.policy.weight) == fast
+        outputs, _ = model(inputs, model.initial_state(2))
+        loss = sum(value.sin().sum() for value in outputs.values())
+        results.append((outputs, torch.autograd.grad(loss, list(model.parameters()))))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("use_lstm", [False, True])
+@pytest.mark.parametrize(("kind", "observations"), [(AutoModel, MIXED), (ImpalaResNet, ATARI)])
+@torch.no_grad()
+def test_acting_agrees_with_learning(kind, observations, use_lstm):
+    model = kind(observations, ACTIONS, ModelConfig(use_lstm=use_lstm))
+    inputs, state, policy = inputs_for(observations), model.initial_state(2), model.for_acting()
+    whole, _ = model(inputs, state)
+    for t in range(3):
+        outputs, state = policy({key: value[t : t + 1] for key, value in inputs.items()}, state)
+        expected = {key: value[t : t + 1] for key, value in whole.items()}
+        torch.testing.assert_close(outputs, expected, atol=1e-5, rtol=1e-4)
+
+
+def test_compiling_changes_nothing(monkeypatch):
+    observations = spaces.Dict(state=MIXED["x.y"])
+    model, inputs = AutoModel(observations, ACTIONS, ModelConfig()), inputs_for(observations)
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda m: compile_(m, backend="eager", fullgraph=True))
+    runner = Runner(model, observations, ACTIONS, torch.device("cpu"), compiled=True)
+    torch.testing.assert_close(runner.forward(inputs, ()), model(inputs, ()))
+
+
+@pytest.mark.parametrize(("use_lstm", "count"), [(False, 1_094_476), (True, 1_639_907)])
+def test_the_resnet_has_the_size_of_moolibs(use_lstm, count):
+    model = ImpalaResNet(ATARI, ACTIONS, ModelConfig(use_lstm=use_lstm))
+    assert sum(parameter.numel() for parameter in model.parameters()) == count
+
+
+def test_an_unsupported_action_space_is_refused_by_name():
+    with pytest.raises(UserError, match="MultiBinary"):
+        AutoModel(MIXED, spaces.MultiBinary(3), ModelConfig())
