@@ -14,6 +14,7 @@ from elasticrl.algorithms.kickstarting import Teacher
 from elasticrl.algorithms.ppo import Ppo
 from elasticrl.catalog import Task, build_model, find_task
 from elasticrl.config import Config
+from elasticrl.control.drq import Drq
 from elasticrl.envs.memory import gibibytes, memory_limit
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Model
@@ -119,6 +120,10 @@ def _share_lstm(model: Model, config: Config, *, load: bool) -> None:
 
 def _algorithm(config: Config, task: Task, runner: Runner, statistics: Statistics) -> Algorithm:
     parts = Parts(runner, statistics, config.num_envs)
+    if config.algorithm == "drq":
+        source = {"name": config.env.name, "kwargs": config.env.kwargs, "tasks": config.tasks}
+        savedir = Path(config.savedir)
+        return Drq(parts, config, savedir=savedir, source=source, autocast=config.autocast)
     kind = Ppo if config.algorithm == "ppo" else Impala
     reinforcement = kind(parts, config, _teacher(config, task, runner))
     return (

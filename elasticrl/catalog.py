@@ -1,7 +1,9 @@
 """Finds the environment and the model that a config names."""
 
+import dataclasses
 import importlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from gymnasium import spaces
@@ -9,6 +11,9 @@ from torch import nn
 
 from elasticrl.atari.models import ImpalaResNet
 from elasticrl.config import Config
+from elasticrl.control.config import listed_tasks
+from elasticrl.control.model import DrqModel
+from elasticrl.control.tasks import TaskList
 from elasticrl.envs.factory import describe, find_spec, gymnasium_factory
 from elasticrl.errors import UserError, suggestion
 from elasticrl.models.auto import AutoModel
@@ -27,6 +32,8 @@ class Task(NamedTuple):
 
 def find_task(config: Config) -> Task:
     """Builds one environment here, so that a mistake shows before any worker starts."""
+    if config.tasks:
+        return _task_list(config)
     env = config.env
     create_env: Callable[..., Any]
     vectorized = False
@@ -44,6 +51,10 @@ def find_task(config: Config) -> Task:
         from elasticrl.atari.environment import atari_factory
 
         create_env, vectorized = atari_factory(env), True
+    elif env.name.startswith("dm_control/"):
+        from elasticrl.control.suite import suite_factory
+
+        create_env = suite_factory(env)
     else:
         _refuse_misspelt_task(env.name)
         create_env, vectorized = gymnasium_factory(env), env.vectorized
@@ -51,7 +62,8 @@ def find_task(config: Config) -> Task:
 
 
 def build_model(config: Config, task: Task) -> Model:
-    model = _model_class(config.model)
+    is_drq = (config.model, config.algorithm) == ("auto", "drq")
+    model = DrqModel if is_drq else _model_class(config.model)
     missing = set(model.observation_keys or ()) - set(task.observations.keys())
     if missing:
         raise UserError(
@@ -59,6 +71,26 @@ def build_model(config: Config, task: Task) -> Model:
             f"env.name={config.env.name} does not give. Use model=auto."
         )
     return model(task.observations, task.actions, config)
+
+
+def _task_list(config: Config) -> Task:
+    tasks = {
+        label: find_task(dataclasses.replace(config, env=env, tasks=None))
+        for label, env in listed_tasks(config, config.env).items()
+    }
+    first_label, first = next(iter(tasks.items()))
+    for label, task in tasks.items():
+        if task.vectorized:
+            raise UserError(f"The task '{label}' is a vector environment, which cannot be listed.")
+        if (task.observations, task.actions) != (first.observations, first.actions):
+            raise UserError(
+                f"The task '{label}' has {task.observations} and {task.actions}, but "
+                f"'{first_label}' has {first.observations} and {first.actions}. "
+                "List only tasks with the same observations and actions."
+            )
+    factories = {label: task.create_env for label, task in tasks.items()}
+    both_spaces = first.observations, first.actions
+    return first._replace(create_env=partial(TaskList, factories, both_spaces, config.rotate_tasks))
 
 
 def _refuse_misspelt_task(name: str) -> None:

@@ -6,16 +6,17 @@ from typing import Any
 
 from elasticrl.algorithms.config import PpoConfig
 from elasticrl.cluster.config import ClusterConfig
+from elasticrl.control.config import ControlConfig, DrqConfig, DrqModelConfig, TaskListConfig
 from elasticrl.envs.config import EnvConfig
 from elasticrl.errors import UserError, suggestion
-from elasticrl.models.config import ModelConfig, WarmStartConfig
+from elasticrl.models.config import WarmStartConfig
 from elasticrl.nethack.cloning.config import CloningConfig
 from elasticrl.nethack.config import NetHackConfig
 from elasticrl.nethack.dataset.config import DatasetConfig
 from elasticrl.reporting.config import ReportingConfig
 from elasticrl.training.config import CheckpointConfig, PeerConfig
 
-ALGORITHMS = ("appo", "impala", "ppo")
+ALGORITHMS = ("appo", "impala", "ppo", "drq")
 NETHACK_ARCHITECTURE = (
     "crop_dim",
     "pixel_size",
@@ -60,7 +61,8 @@ class Config(
     CloningConfig,
     NetHackConfig,
     WarmStartConfig,
-    ModelConfig,
+    TaskListConfig,
+    ControlConfig,
     PpoConfig,
     CheckpointConfig,
     PeerConfig,
@@ -83,6 +85,13 @@ class Config(
                 f"PPO cuts its {self.num_envs} unrolls (actor_batch_size x num_actor_batches) into "
                 f"minibatches of batch_size, so {self.batch_size} does not fit. Use a divisor."
             )
+        if self.algorithm == "drq" and self.supervised_loss:
+            raise UserError("algorithm=drq does not learn from recordings: set supervised_loss=0.")
+        if not self.rotate_tasks and len(self.tasks or ()) > self.num_envs:
+            raise UserError(
+                f"{self.num_envs} environments cannot each keep to one task and play them all. "
+                "Raise actor_batch_size, or set rotate_tasks=true."
+            )
         if self.virtual_batch_exact and self.virtual_batch_size % self.batch_size:
             raise UserError(
                 f"With virtual_batch_exact, virtual_batch_size ({self.virtual_batch_size}) must be "
@@ -100,7 +109,7 @@ class Config(
 
     def update_settings(self) -> dict[str, Any]:
         """What shapes an update, and so must be the same on every peer of a group."""
-        shared = (PpoConfig, ModelConfig, NetHackConfig, CloningConfig)
+        shared = (PpoConfig, DrqConfig, DrqModelConfig, NetHackConfig, CloningConfig)
         keys = {each.name for component in shared for each in dataclasses.fields(component)}
         keys -= {key for key in keys if "path" in key} | {"micro_batch_size", "plain_model"}
         keys |= {"virtual_batch_size", "virtual_batch_exact", "max_gradient_lag"}
@@ -117,8 +126,8 @@ class Config(
 
     def architecture(self) -> dict[str, Any]:
         """What builds the model: the settings that a warm start takes from its checkpoint."""
-        keys = [each.name for each in dataclasses.fields(ModelConfig)] + list(NETHACK_ARCHITECTURE)
-        return {key: getattr(self, key) for key in keys}
+        keys = [each.name for each in dataclasses.fields(DrqModelConfig)]
+        return {key: getattr(self, key) for key in (*keys, *NETHACK_ARCHITECTURE)}
 
     def unused_keys_set(self) -> list[str]:
         """Those that were given another value, as if they did something."""

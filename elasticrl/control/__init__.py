@@ -1,0 +1,1 @@
+"""Continuous control, off-policy: DrQ-v2, MQL, their replay and their environments."""

@@ -1,0 +1,141 @@
+"""Settings of DrQ-v2, of its replay, and of task lists."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from elasticrl.algorithms.config import ActorCriticConfig
+from elasticrl.envs.config import EnvConfig
+from elasticrl.errors import UserError, require_between, require_positive, suggestion
+from elasticrl.models.config import ModelConfig
+
+TASK_KEYS = ("name", "kwargs", "label")
+
+
+@dataclass
+class DrqModelConfig(ModelConfig):
+    #: DrQ-v2: how many of the latest images the encoder sees.
+    frame_stack: int = 3
+    #: DrQ-v2: channels of each of the encoder's 3x3 convolutions.
+    encoder_channels: int = 32
+    #: DrQ-v2: the stride of each convolution, and so their number.
+    encoder_strides: list[int] = field(default_factory=lambda: [2, 1, 1, 1])
+    #: DrQ-v2: width to which the actor and the critics each reduce the encoder's output.
+    feature_dim: int = 50
+    #: MQL: how many of the latest steps the context encoder reads. With 0 there is none.
+    context_length: int = 0
+    #: MQL: width of the context.
+    context_size: int = 32
+
+    def check(self) -> None:
+        ModelConfig.check(self)
+        require_positive(self, "frame_stack", "encoder_channels", "feature_dim", "context_size")
+        require_positive(self, "context_length", or_zero=True)
+        strides = self.encoder_strides
+        if not strides or not all(type(stride) is int and stride > 0 for stride in strides):
+            raise UserError(
+                f"encoder_strides must list whole numbers above 0, as in [2,1,1,1], not {strides}."
+            )
+
+
+@dataclass
+class DrqConfig:
+    #: DrQ-v2: environment steps for each update, both counted over the whole group.
+    steps_per_update: float = 2.0
+    #: DrQ-v2: steps that a peer's replay must hold before the peer learns from it.
+    replay_warmup: int = 2000
+    #: DrQ-v2: rewards that are summed before the target bootstraps.
+    nstep: int = 3
+    #: DrQ-v2: the share of the way to the critics that the target critics move at each update.
+    critic_target_tau: float = 0.01
+    #: DrQ-v2: deviation of the exploration noise at first. Actions span -1 to 1 in this unit.
+    noise_start: float = 1.0
+    #: DrQ-v2: its deviation from `noise_steps` on.
+    noise_end: float = 0.1
+    #: DrQ-v2: the group's environment steps over which it falls, linearly.
+    noise_steps: int = 100_000
+    #: DrQ-v2: the noise on the actions that the losses try is clipped to plus or minus this.
+    noise_clip: float = 0.3
+    #: DrQ-v2: images are shifted at random by up to this many pixels. 0 turns that off.
+    image_shift: int = 4
+
+    def check(self) -> None:
+        require_positive(self, "steps_per_update", "replay_warmup", "nstep", "critic_target_tau")
+        require_positive(self, "noise_start", "noise_end", "noise_steps")
+        require_positive(self, "noise_clip", "image_shift", or_zero=True)
+        require_between(self, 0, 1, "critic_target_tau")
+
+
+@dataclass
+class ReplayConfig:
+    #: The most frames that this peer's replay holds. The oldest go first.
+    replay_capacity: int = 1_000_000
+    #: The most GiB that they may take, in memory and again on disk. Fewer are held if need be.
+    replay_memory: float = 8.0
+    #: Seconds between writes of new frames to `savedir/replay`. Null keeps none on disk.
+    replay_save_interval: float | None = 30.0
+
+    def check(self) -> None:
+        require_positive(self, "replay_capacity", "replay_memory", "replay_save_interval")
+
+
+@dataclass
+class TaskListConfig:
+    #: Tasks or scenes to deal across the pool. Each is an environment's name, or a mapping with
+    #: any of `name`, `kwargs` and `label`; what it leaves out comes from `env`.
+    tasks: list[Any] | None = None
+    #: Move each environment on to the next task after each episode. False keeps it to one task,
+    #: and so builds only that one.
+    rotate_tasks: bool = True
+
+    def check(self) -> None:
+        if self.tasks == []:
+            raise UserError("tasks is empty. List at least one, or set tasks=null.")
+        for task in self.tasks or ():
+            _check_task(task)
+
+
+@dataclass
+class ControlConfig(DrqConfig, ReplayConfig, DrqModelConfig, ActorCriticConfig):
+    """All that DrQ-v2 reads."""
+
+    def check(self) -> None:
+        for component in (DrqConfig, ReplayConfig, DrqModelConfig):
+            component.check(self)
+        if self.algorithm == "drq" and (self.use_lstm or self.use_kickstarting):
+            raise UserError(
+                "algorithm=drq has neither use_lstm nor use_kickstarting. For memory, set "
+                "context_length; to start from another policy, warmstart_from_path."
+            )
+
+
+def listed_tasks(config: TaskListConfig, env: EnvConfig) -> dict[str, EnvConfig]:
+    """Each task's own `env` settings, by its label."""
+    found = {}
+    for task in config.tasks or ():
+        entry = {"name": task} if isinstance(task, str) else task
+        kwargs = entry.get("kwargs", {})
+        words = [entry.get("name", ""), *(f"{key}={value}" for key, value in kwargs.items())]
+        label = str(entry.get("label") or ",".join(filter(None, words)) or env.name)
+        if label in found:
+            raise UserError(f"Two tasks are called '{label}'. Give each its own label.")
+        own = {"name": entry.get("name", env.name), "kwargs": env.kwargs | kwargs}
+        found[label] = EnvConfig(**vars(env) | own)
+    return found
+
+
+def _check_task(task: Any) -> None:
+    entry = {"name": task} if isinstance(task, str) else task
+    if not (
+        isinstance(entry, dict)
+        and isinstance(entry.get("name", ""), str)
+        and isinstance(entry.get("kwargs", {}), dict)
+    ):
+        raise UserError(
+            f"The task {task!r} is neither a name nor like {{name:NAME,kwargs:{{KEY:VALUE}}}}."
+        )
+    for key in entry:
+        if key not in TASK_KEYS:
+            raise UserError(
+                f"A task has no key '{key}'.{suggestion(str(key), TASK_KEYS)} "
+                "The environment's own settings go under its kwargs."
+            )
