@@ -24,6 +24,7 @@ COMMANDS = MappingProxyType(
         "plot": "draw learning curves and throughput",
         "sbatch": "submit peers to a SLURM cluster",
         "eval": "play episodes with a checkpoint, and report its score",
+        "sweep": "search for good settings",
         "dataset": "inspect or record NetHack games",
     }
 )

@@ -1,0 +1,1 @@
+"""Searches for good settings with Optuna. Each trial is one ordinary peer."""

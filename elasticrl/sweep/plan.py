@@ -1,0 +1,166 @@
+"""A sweep's YAML file, read and checked before any trial starts."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from elasticrl.config import DEFAULT_CONFIG, Config, from_flags, load_config
+from elasticrl.config.loading import find_config_file, shipped_configs
+from elasticrl.config.values import build
+from elasticrl.errors import UserError, require_between, require_positive
+from elasticrl.sweep.space import Dimension, as_overrides, read_dimension
+
+#: What keeps the trials apart.
+OWN_KEYS = ("savedir", "localdir", "group", "connect", "min_peers")
+
+
+@dataclass
+class SweepConfig:
+    #: The config that every trial starts from, as `--config-name` takes it.
+    config_name: str = DEFAULT_CONFIG
+    #: The folder of that config, relative to the sweep's file. Null means a shipped config.
+    config_path: str | None = None
+    #: Settings that are the same in every trial.
+    settings: dict[str, Any] = field(default_factory=dict)
+    #: For each setting to vary, a list of choices or a range.
+    space: dict[str, Any] = field(default_factory=dict)
+    #: Values for the first trial, which is never pruned.
+    start: dict[str, Any] = field(default_factory=dict)
+    #: The statistic that scores a trial. It is the `global/` one unless it says otherwise.
+    metric: str = "mean_episode_return"
+    #: Which way is better.
+    direction: Literal["maximize", "minimize"] = "maximize"
+    #: The score is the metric's mean over this last share of a trial's steps.
+    score_over: float = 0.2
+    #: What the Pareto front sets against the score.
+    cost: Literal["seconds", "steps"] = "seconds"
+    #: How many trials there are in all, pruned and failed ones included.
+    trials: int = 20
+    #: How many run side by side, each with its share of the cores and GPUs.
+    parallel: int = 1
+    #: Trials that are drawn at random, before TPE takes over.
+    random_trials: int = 5
+    #: The share of its steps that a trial runs before it may be pruned. Null never prunes.
+    prune_after: float | None = 0.3
+    #: Trials that must be complete before any is pruned.
+    prune_after_trials: int = 3
+    #: Seconds after its start at which a trial is stopped and counted as failed.
+    trial_timeout: float | None = None
+    #: Seeds the sampler. The trials' own seed belongs in `settings`.
+    seed: int | None = None
+
+    def check(self) -> None:
+        require_positive(self, "trials", "parallel", "score_over", "trial_timeout")
+        require_positive(self, "random_trials", "prune_after_trials", "seed", or_zero=True)
+        require_between(self, 0, 1, "score_over")
+        if self.prune_after is not None:
+            require_between(self, 0, 1, "prune_after")
+        if not self.space:
+            raise UserError("There is nothing to vary. Name at least one setting under `space`.")
+
+
+class Plan:
+    def __init__(self, sweep: SweepConfig, overrides: Sequence[str] = ()) -> None:
+        """`overrides` are further fixed settings, as `key=value`."""
+        sweep.check()
+        self.sweep = sweep
+        self.space: dict[str, Dimension] = {
+            key: read_dimension(key, written) for key, written in _dotted(sweep.space).items()
+        }
+        self.start = _dotted(sweep.start)
+        self.fixed = [*as_overrides(_dotted(sweep.settings)), *overrides]
+        is_scoped = sweep.metric.startswith(("global/", "local/", "time/"))
+        self.metric = sweep.metric if is_scoped else f"global/{sweep.metric}"
+        self._file = find_config_file(sweep.config_name, sweep.config_path)
+        self._check_keys()
+        base = self._possible_config()
+        steps = self.space.get("total_steps")
+        self.most_steps = max(map(float, steps.extremes())) if steps else base.total_steps
+
+    def arguments(self, values: dict[str, Any]) -> list[str]:
+        """What follows `elasticrl train` to train with these values."""
+        is_shipped = self._file.parent == shipped_configs()
+        folder = [] if is_shipped else [f"--config-path={self._file.parent}"]
+        return [*folder, f"--config-name={self._file.stem}", *self.fixed, *as_overrides(values)]
+
+    def config(self, values: dict[str, Any]) -> Config:
+        """Raises UserError if the values do not go together."""
+        overrides = [*self.fixed, *as_overrides(values)]
+        return load_config(self._file.stem, str(self._file.parent), overrides)
+
+    def identity(self) -> dict[str, Any]:
+        """What must stay the same for scores to be comparable."""
+        return {
+            "config_name": self._file.stem,
+            **{f"settings.{key}": text for key, text in self._fixed_texts().items()},
+            **{f"space.{key}": dataclasses.asdict(each) for key, each in self.space.items()},
+            "metric": self.metric,
+            "direction": self.sweep.direction,
+            "score_over": self.sweep.score_over,
+        }
+
+    def _fixed_texts(self) -> dict[str, str]:
+        return {word.partition("=")[0].lstrip("+"): word.partition("=")[2] for word in self.fixed}
+
+    def _check_keys(self) -> None:
+        fixed = self._fixed_texts()
+        for key in OWN_KEYS:
+            if key in fixed or key in self.space:
+                raise UserError(
+                    f"The sweep sets {key} for each trial: leave it out. --dir moves the sweep."
+                )
+        for key, dimension in self.space.items():
+            if key in fixed:
+                raise UserError(f"{key} is both fixed and in the space. Choose one.")
+            for value in dimension.extremes():
+                from_flags({}, as_overrides({key: value}))  # refuses unknown keys and wrong types
+        for key, value in self.start.items():
+            if key not in self.space or value not in self.space[key]:
+                raise UserError(f"start.{key} is {value!r}, which is not in the space.")
+
+    def _possible_config(self) -> Config:
+        """The fixed settings may make sense only together with values from the space."""
+        try:
+            return self.config(self.start)
+        except UserError:
+            for end in (0, -1):
+                corner = {key: each.extremes()[end] for key, each in self.space.items()}
+                with contextlib.suppress(UserError):
+                    return self.config(corner | self.start)
+            raise
+
+
+def read_plan(file: Path, overrides: Sequence[str] = (), **changes: Any) -> Plan:
+    """`changes` that are not None replace the file's own keys."""
+    try:
+        written = OmegaConf.to_container(OmegaConf.load(file))
+    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
+        raise UserError(f"Cannot read {file}: {cause}.") from error
+    if not isinstance(written, dict):
+        raise UserError(f"{file} must be a mapping, with keys such as config_name and space.")
+    given = {key: value for key, value in changes.items() if value is not None}
+    try:
+        sweep: SweepConfig = build(SweepConfig, {str(k): v for k, v in written.items()} | given)
+        if sweep.config_path:
+            sweep.config_path = str((file.parent / Path(sweep.config_path).expanduser()).resolve())
+        return Plan(sweep, overrides)
+    except UserError as error:
+        raise UserError(f"{file}: {error}") from error
+
+
+def _dotted(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`env: {name: X}` may stand for `env.name: X`."""
+    flat = {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        is_group = key in ("env", "env.kwargs") and isinstance(value, dict)
+        flat |= _dotted(value, f"{key}.") if is_group else {key: value}
+    return flat
