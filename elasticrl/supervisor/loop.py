@@ -85,8 +85,6 @@ class Supervisor:
             if status is not None:
                 child.process = None
                 exits.append((child, status))
-                if child.owns_terminal and status < 0:
-                    _write("\x1b[?25h\n")  # its dashboard had hidden the cursor
         return exits
 
     def _is_heard(self, child: Child) -> bool:
@@ -158,10 +156,6 @@ def _ending(status: int) -> str:
 
 
 def _show(child: Child, lines: Iterable[str]) -> None:
-    _write("".join(f"[{child.name}] {line}\n" for line in lines))
-
-
-def _write(text: str) -> None:
     with contextlib.suppress(OSError):  # a closed terminal must not end the run
-        sys.stderr.write(text)
+        sys.stderr.write("".join(f"[{child.name}] {line}\n" for line in lines))
         sys.stderr.flush()

@@ -1,6 +1,6 @@
 """Run a real SLURM cluster on this machine's loopback ports, until Ctrl-C or SIGTERM.
 
-It needs: apt-get install --no-install-recommends slurmctld slurmd slurm-client munge
+It needs root, and: apt-get install --no-install-recommends slurmctld slurmd slurm-client munge
 
 example:
   python tools/slurm/cluster.py --nodes 2     then, in another shell, the line that it prints
