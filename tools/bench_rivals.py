@@ -39,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
         "--allocators",
         choices=("auto", "both", "tuned", "stock"),
         default="auto",
-        help="auto is both where the allocator matters (W3, W4), and tuned elsewhere",
+        help="auto is tuned, and one stock run each where the allocator matters (W3, W4)",
     )
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of our config")
     add(
@@ -70,13 +70,20 @@ def main(args: argparse.Namespace) -> int:
     for name in args.workloads:
         ours.work_of(WORKLOADS[name].config, args.set)  # a mistake should show before any run
     releases = [install.release(rival) for rival in rivals]
+
+    def run_one(entry: contest.Entry, choice: dict) -> dict:
+        python, changes = pythons.get(entry.trainer), choice | dict(args.set_rivals)
+        record = contest.run(entry, python, args.seconds, args.set, changes)
+        figures = (f"{key}={x:,.1f}" for key, x in record.items() if isinstance(x, float))
+        print(*entry, *figures, file=sys.stderr)
+        return record
+
+    stock_repeats = 1 if args.allocators == "auto" else args.repeats
+    schedule = contest.interleaved(planned, args.repeats, stock_repeats)
     runs: list[dict] = []
     try:
-        for entry in contest.interleaved(planned, args.repeats):
-            python = pythons.get(entry.trainer)
-            runs.append(contest.run(entry, python, args.seconds, args.set, dict(args.set_rivals)))
-            figures = (f"{k}={v:,.1f}" for k, v in runs[-1].items() if isinstance(v, float))
-            print(*entry, *figures, file=sys.stderr)
+        for record in contest.play(schedule, run_one):
+            runs.append(record)
             report.save(args.json, runs, releases=releases)
     finally:
         print(f"{'; '.join([report.hardware(), *releases])}.\n\n{report.comparison(runs)}")

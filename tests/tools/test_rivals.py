@@ -18,6 +18,7 @@ from tools.rivals.progress import (
     solved_row,
     steady_window,
 )
+from tools.rivals.workloads import WORKLOADS
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads PSS and /proc/cpuinfo")
 
@@ -104,7 +105,21 @@ def test_rounds_alternate_and_skip_what_cannot_run():
     planned = contest.entries(["W3", "W2"], {"elasticrl", "sb3"}, "auto")
     tuned, stock, us, them = planned
     assert (stock, them) == (("W3", "elasticrl", "stock"), ("W2", "sb3", "tuned"))
-    assert list(contest.interleaved(planned, 2)) == [tuned, stock, stock, tuned, us, them, them, us]
+    schedule = list(contest.interleaved(planned, repeats=2, stock_repeats=1))
+    assert schedule == [tuned, stock, tuned, us, them, them, us]
+
+
+@pytest.mark.parametrize(("workload", "winner"), [("W3", 1), ("W1", 0)])
+def test_a_rival_keeps_the_settings_that_won_its_first_turn(workload, winner):
+    choices = WORKLOADS[workload].rivals["sample-factory"]
+
+    def run_one(entry, choice):
+        return entry._asdict() | {"value": 1 + choices.index(choice)}
+
+    runs = list(contest.play([contest.Entry(workload, "sample-factory", "tuned")] * 3, run_one))
+    assert [run["value"] for run in runs if not run["outdone"]] == [1 + winner] * 3
+    assert len(runs) == 4
+    assert "| 3 | 1.00 |" in report.comparison(runs)
 
 
 def test_rivals_get_the_sizes_in_our_config():

@@ -1,9 +1,10 @@
 """Plans the runs of a comparison, and makes one."""
 
 import json
+import math
 import sys
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from .measure import STOCK_ALLOCATOR, TUNED_ALLOCATOR, BenchmarkError, Command, 
 from .workloads import RIVALS, WORKLOADS
 
 TIMEOUT = 90.0
+TIME_TO_SOLVE = 40.0
 
 
 class Entry(NamedTuple):
@@ -33,12 +35,28 @@ def entries(workloads: Sequence[str], trainers: Collection[str], allocators: str
     return planned
 
 
-def interleaved(planned: Sequence[Entry], repeats: int) -> Iterator[Entry]:
+def interleaved(planned: Sequence[Entry], repeats: int, stock_repeats: int) -> Iterator[Entry]:
     """A workload at a time, in rounds that alternate in direction, so that drift favours no one."""
     for name in dict.fromkeys(entry.workload for entry in planned):
         field = [entry for entry in planned if entry.workload == name]
         for repeat in range(repeats):
-            yield from reversed(field) if repeat % 2 else field
+            due = [each for each in field if each.allocator == "tuned" or repeat < stock_repeats]
+            yield from reversed(due) if repeat % 2 else due
+
+
+def play(schedule: Iterable[Entry], run_one: Callable[[Entry, dict], dict]) -> Iterator[dict]:
+    """Every run's record. A rival's first turn tries all its settings, and the best is kept."""
+    kept: dict[tuple[str, str], list[dict]] = {}
+    for entry in schedule:
+        workload, key = WORKLOADS[entry.workload], (entry.workload, entry.trainer)
+        choices = kept.get(key) or workload.rivals.get(entry.trainer, [{}])
+        records = [run_one(entry, choice) for choice in choices]
+        sign = -1 if workload.seconds is None else 1
+        merits = [-math.inf if "error" in each else sign * each["value"] for each in records]
+        best = merits.index(max(merits))
+        kept[key] = [choices[best]]
+        for index, record in enumerate(records):
+            yield record | {"outdone": index != best}
 
 
 def run(
@@ -53,7 +71,7 @@ def run(
     work = ours.work_of(workload.config, overrides)
     tuned = entry.allocator == "tuned"
     if entry.trainer in RIVALS:
-        work = replace(work, **workload.rivals[entry.trainer] | rival_changes)
+        work = replace(work, **rival_changes)
         module = f"rivals.train_{entry.trainer.replace('-', '_')}"
         variables = {"OMP_NUM_THREADS": str(work.threads)} | (TUNED_ALLOCATOR if tuned else {})
         command = Command([str(python), "-m", module, json.dumps(asdict(work))], variables)
@@ -69,7 +87,7 @@ def run(
     with tempfile.TemporaryDirectory() as folder, Trial([command], Path(folder), metrics) as trial:
         try:
             if workload.seconds is None:
-                result = trial.time_to_solve(TIMEOUT)
+                result = trial.time_to_solve(TIME_TO_SOLVE)
             else:
                 result = trial.rate(work.cycle, seconds or workload.seconds, TIMEOUT)
         except BenchmarkError as error:

@@ -131,7 +131,7 @@ class Trial:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,
+                process_group=0,
             )
 
     def _wait_for(self, find: Callable[[list[dict]], Found | None], timeout: float) -> Found | None:

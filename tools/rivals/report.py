@@ -41,6 +41,7 @@ def save(path: Path, runs: list[dict], **context: object) -> None:
 
 def comparison(runs: Sequence[dict]) -> str:
     """A row for each trainer and allocator, then each of our leads against its target."""
+    runs = [run for run in runs if not run.get("outdone")]
     rows, leads = [], []
     for name in dict.fromkeys(run["workload"] for run in runs):
         workload, own = WORKLOADS[name], [run for run in runs if run["workload"] == name]

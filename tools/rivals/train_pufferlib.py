@@ -91,6 +91,11 @@ def settings(job: Job) -> dict:
         "gae_lambda": job.gae_lambda,
         "clip_coef": job.clip,
         "ent_coef": job.entropy,
+        # Ordinary PPO's. Its own suit returns near 1, and cost the same.
+        "vf_clip_coef": 100.0,
+        "vf_coef": 0.5,
+        "adam_beta1": 0.9,
+        "prio_alpha": 0.0,
     }
 
 

@@ -1,6 +1,7 @@
 """Sample Factory's APPO on a job."""
 
 import multiprocessing
+import zlib
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -38,9 +39,10 @@ class Games(gym.Env):
 
     is_multiagent = True
 
-    def __init__(self, job: Job, *_: object) -> None:
+    def __init__(self, job: Job, name: str, cfg, placement: dict | None, *_: object) -> None:
         self.num_agents = job.envs // max(job.workers, 1)
-        self._games = make_games(job, self.num_agents)
+        # Without a placement, it is built only for its spaces.
+        self._games = make_games(job, self.num_agents if placement else 1)
         self.observation_space = self._games.observation_space
         self.action_space = self._games.action_space
 
@@ -100,9 +102,16 @@ class Progress(AlgoObserver):
         self._recorder.record(iteration * self._steps_each, self._returns)
 
 
+def env_name(job: Job) -> str:
+    """It caches an environment's spaces and size under this name."""
+    identity = repr((job.env, job.flags.get("env"), job.envs // max(job.workers, 1)))
+    return f"games-{zlib.crc32(identity.encode())}"
+
+
 def settings(job: Job) -> dict:
     chosen = {
-        "env": "games",
+        "env": env_name(job),
+        "use_env_info_cache": True,  # saves a process's start-up, from the second run on
         "device": "cpu",
         "with_wandb": False,
         "serial_mode": not job.workers,
@@ -138,7 +147,7 @@ def settings(job: Job) -> dict:
 
 
 def main(job: Job) -> None:
-    register_env("games", partial(Games, job))
+    register_env(env_name(job), partial(Games, job))
     global_model_factory().register_actor_critic_factory(partial(make_model, job))
     if job.is_nethack:
         global_model_factory().register_encoder_factory(partial(NetHackEncoder, job))
