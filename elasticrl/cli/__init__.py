@@ -24,7 +24,9 @@ COMMANDS = MappingProxyType(
         "plot": "draw learning curves and throughput",
         "sbatch": "submit peers to a SLURM cluster",
         "eval": "play episodes with a checkpoint, and report its score",
+        "export": "write a policy as safetensors with a model card, and push it to the Hub",
         "sweep": "search for good settings",
+        "adapt": "adapt a DrQ-v2 checkpoint to a new task, by MQL",
         "dataset": "inspect or record NetHack games",
     }
 )

@@ -108,6 +108,28 @@ class ControlConfig(DrqConfig, ReplayConfig, DrqModelConfig, ActorCriticConfig):
             )
 
 
+@dataclass
+class AdaptationConfig:
+    """The options of `elasticrl adapt`."""
+
+    #: Episodes of the new task that are played, with exploration noise, to learn from.
+    episodes: int = 10
+    #: Episodes that are played without noise, before and after, to measure the return.
+    eval_episodes: int = 10
+    #: Updates on the new episodes alone.
+    new_updates: int = 100
+    #: Later updates, which add old samples under their propensity weights.
+    old_updates: int = 100
+    #: No old sample weighs more than this many new ones.
+    weight_clip: float = 1.5
+    #: The squared distance from the trained weights costs this times (1 - ESS).
+    proximal_cost: float = 1.0
+
+    def check(self) -> None:
+        require_positive(self, "episodes", "eval_episodes", "weight_clip")
+        require_positive(self, "new_updates", "old_updates", "proximal_cost", or_zero=True)
+
+
 def listed_tasks(config: TaskListConfig, env: EnvConfig) -> dict[str, EnvConfig]:
     """Each task's own `env` settings, by its label."""
     found = {}

@@ -84,8 +84,9 @@ class Encoder(nn.Module):
         self.history = dict.fromkeys(image_keys, config.frame_stack)
         self.history |= dict.fromkeys(self._vector_keys, config.context_length or 1)
         self.gru = None
+        self.context_keys = (*self._vector_keys, "prev_action", "reward")
         if config.context_length:
-            self.history |= dict.fromkeys(("prev_action", "reward"), config.context_length)
+            self.history |= dict.fromkeys(self.context_keys, config.context_length)
             step_width = self.vector_width + num_actions + 1
             self.gru = nn.GRU(step_width, config.context_size, batch_first=True)
             self.vector_width += config.context_size
@@ -100,8 +101,7 @@ class Encoder(nn.Module):
     def context(self, window: Tensors) -> Tensor:
         """MQL's summary of the latest vector observations, actions and rewards."""
         assert self.gru is not None
-        keys = (*self._vector_keys, "prev_action", "reward")
-        return self.gru(_joined([_flat_steps(window[key]) for key in keys]))[1][0]
+        return self.gru(_joined([_flat_steps(window[key]) for key in self.context_keys]))[1][0]
 
 
 class Trunk(nn.Module):

@@ -6,6 +6,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from elasticrl.envs.spaces import LONE_KEY
+
+
+def keyed(observation: Any) -> Mapping[str, Any]:
+    """With a lone array under the key that the pool gives it."""
+    return observation if isinstance(observation, Mapping) else {LONE_KEY: observation}
+
 
 class TaskList(gymnasium.Env):
     """Begins with the task that its first seed picks.
@@ -41,14 +48,15 @@ class TaskList(gymnasium.Env):
             self._built[self.label] = self._factories[self.label]()
         own_seed = int(self.np_random.integers(2**31)) if is_new or seed is not None else None
         self._return = 0.0
-        return self._built[self.label].reset(seed=own_seed, options=options)
+        observation, info = self._built[self.label].reset(seed=own_seed, options=options)
+        return keyed(observation), info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         observation, reward, terminated, truncated, info = self._built[self.label].step(action)
         self._return += np.asarray(reward).item()
         if terminated or truncated:
             info = {**info, "return": {self.label: self._return}}
-        return observation, reward, terminated, truncated, info
+        return keyed(observation), reward, terminated, truncated, info
 
     def close(self) -> None:
         while self._built:
