@@ -3,6 +3,7 @@
 import logging
 import zlib
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from elasticrl.assembly import Assembly, assemble
 from elasticrl.cluster import Progress
 from elasticrl.config import Config
 from elasticrl.envs import EnvPool
+from elasticrl.envs.swarming import Swarming
 from elasticrl.reporting.outputs import open_sinks
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.reporting.text_log import FileHandler, ScreenHandler, logging_to
@@ -21,6 +23,7 @@ from elasticrl.signals import StopRequest
 from elasticrl.training import checkpoints, resources
 from elasticrl.training.actor import Actor
 from elasticrl.training.archivist import Archivist
+from elasticrl.training.evaluator import Evaluator
 from elasticrl.training.joining import announce_savedir, open_group
 from elasticrl.training.learner import Learner
 from elasticrl.training.monitor import Monitor
@@ -96,9 +99,9 @@ def _make_peer(
     sinks = stack.enter_context(open_sinks(config, flags, directory))
     monitor = Monitor(replica, group, accumulator, sinks, config)
     archivist = Archivist(directory, replica, accumulator, config, flags)
-    return Peer(
-        group, accumulator, replica, monitor, archivist, directory, stop, config.total_steps
-    )
+    evaluator = stack.enter_context(closing(Evaluator(archivist, directory.localdir, config)))
+    parts = (group, accumulator, replica, monitor, archivist, evaluator, directory)
+    return Peer(*parts, stop, config.total_steps)
 
 
 def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
@@ -117,7 +120,7 @@ def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
     actor = None
     if algorithm.needs_environments:
         pool = EnvPool(
-            task.create_env,
+            partial(Swarming, task.create_env) if config.swarm_states else task.create_env,
             plan.workers,
             config.actor_batch_size,
             config.num_actor_batches,

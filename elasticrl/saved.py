@@ -3,10 +3,12 @@
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
+from elasticrl.atari.environment import is_atari
 from elasticrl.catalog import Task, build_model, find_task
 from elasticrl.config import Config, from_flags
 from elasticrl.envs import EnvPool
@@ -32,6 +34,15 @@ class Agent:
     def runner(self, device: torch.device) -> Runner:
         return Runner(self.model, self.task.observations, self.task.actions, device)
 
+    def whole_games(self, **kwargs: Any) -> Callable[..., Any]:
+        """A `create_env` with further `env.kwargs`, in which a lost Atari life ends no episode."""
+        if is_atari(self.config.env.name):
+            kwargs["episodic_life"] = False
+        if not kwargs:
+            return self.task.create_env
+        env = dataclasses.replace(self.config.env, kwargs=self.config.env.kwargs | kwargs)
+        return find_task(dataclasses.replace(self.config, env=env)).create_env
+
     def evaluate(
         self,
         episodes: int,
@@ -46,7 +57,7 @@ class Agent:
         size = min(episodes, MOST_ENVIRONMENTS)
         workers = min(size, max(1, available_cores() - 1)) if self.config.num_actor_cpus else 0
         with EnvPool(
-            self.task.create_env,
+            self.whole_games(),
             min(workers, 1) if self.task.vectorized else workers,
             size,
             1,
@@ -84,7 +95,10 @@ def _generator(seed: int | None, device: torch.device) -> torch.Generator:
 
 def load_agent(path: PathLike, overrides: Sequence[str] = ()) -> Agent:
     """`overrides` are `key=value` changes to the settings that it was trained with."""
-    checkpoint = read_checkpoint(path)
+    return agent_of(read_checkpoint(path), path, overrides)
+
+
+def agent_of(checkpoint: Checkpoint, path: PathLike, overrides: Sequence[str] = ()) -> Agent:
     config = config_of(checkpoint, overrides)
     config.check()
     task = find_task(config)

@@ -87,6 +87,37 @@ class Recall(Toy):
         return float(self.t == 3 and action == self.cue), self.t == 3
 
 
+class TwoDials(Toy):
+    """Pays for setting both dials to what is shown."""
+
+    observation_space = spaces.Box(0, 1, (7,), np.float32)
+    action_space = spaces.MultiDiscrete([3, 4])
+
+    def begin(self):
+        self.target = self.np_random.integers([3, 4])
+
+    def observe(self):
+        return np.concatenate([np.eye(3)[self.target[0]], np.eye(4)[self.target[1]]])
+
+    def advance(self, action):
+        return float((action == self.target).all()), True
+
+
+class Aim(Toy):
+    """Pays for a number close to the one that is shown, far from the origin and scaled up."""
+
+    action_space = spaces.Box(-2, 2, (1,), np.float32)
+
+    def begin(self):
+        self.target = self.np_random.uniform(-1, 1)
+
+    def observe(self):
+        return 5000 + 100 * self.target, 1
+
+    def advance(self, action):
+        return -abs(float(action[0]) - self.target), True
+
+
 class Faulty(Toy):
     """Misbehaves on every `every`th step of its life."""
 

@@ -92,6 +92,8 @@ class Config(
                 f"{self.num_envs} environments cannot each keep to one task and play them all. "
                 "Raise actor_batch_size, or set rotate_tasks=true."
             )
+        if self.swarm_states and self.env.vectorized:
+            raise UserError("Swarming moves single environments: set env.vectorized=false.")
         if self.virtual_batch_exact and self.virtual_batch_size % self.batch_size:
             raise UserError(
                 f"With virtual_batch_exact, virtual_batch_size ({self.virtual_batch_size}) must be "

@@ -1,6 +1,5 @@
 """Steps the environments with the current policy, and hands each frame to the algorithm."""
 
-from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
@@ -8,11 +7,13 @@ import torch
 
 from elasticrl.algorithms.contract import Frame
 from elasticrl.algorithms.memory import PerEnvironment, Rows
-from elasticrl.envs import EnvPool, StepResult
+from elasticrl.envs import EnvPool
+from elasticrl.envs.swarming import Swarm
 from elasticrl.models.runner import Runner
 from elasticrl.stats import Statistics
 from elasticrl.training.config import PeerConfig
 from elasticrl.training.stepping import Stepper
+from elasticrl.training.tally import EpisodeTally
 from elasticrl.training.timing import Stopwatch
 
 LONGEST_WAIT_SECONDS = 0.1
@@ -41,6 +42,8 @@ class Actor:
         self._futures = [pool.step(lane) for lane in range(config.num_actor_batches)]
         self._lane = 0
         self._no_final_value = torch.zeros(1, self.batch_size, device=runner.device)
+        self._swarm = Swarm(pool, config.swarm_states) if config.swarm_states else None
+        self._swarm_interval, self._unswarmed_steps = config.swarm_interval, 0
         self._tally = EpisodeTally()
         self._version = torch.zeros(1, self.batch_size, dtype=torch.int64, device=runner.device)
 
@@ -74,11 +77,18 @@ class Actor:
         action = stepper.action.cpu().numpy()[0]
         self.stopwatch.lap("acting")
 
+        self._swarm_if_due()
         # Only now, since the step overwrites the arrays that the frame shows.
         self._futures[lane] = self._pool.step(lane, action)
         self._lane = (lane + 1) % len(self._futures)
         self.stopwatch.lap("environments")
         return True
+
+    def _swarm_if_due(self) -> None:
+        self._unswarmed_steps += self.batch_size
+        if self._swarm and self._unswarmed_steps >= self._swarm_interval:
+            self._unswarmed_steps = 0
+            self._swarm.gather()
 
     def take_statistics(self) -> Statistics:
         """Of the steps since the last call."""
@@ -86,44 +96,3 @@ class Actor:
 
     def clear_non_finite_memory(self) -> None:
         self._memory.clear_non_finite()
-
-
-class EpisodeTally:
-    """Gathers samples cheaply at each step, and leaves the arithmetic until they are taken."""
-
-    STEPS_BETWEEN_LOOKS = 7  # at episodes in progress; a prime, so that every lane gets its turn
-
-    def __init__(self) -> None:
-        self._samples: defaultdict[str, list[float]] = defaultdict(list)
-        self._calls = self._steps = self._interrupted = 0
-
-    def add(self, result: StepResult) -> bool:
-        """Returns whether any episode ended."""
-        samples = self._samples
-        self._steps += len(result.done)
-        self._calls += 1
-        if self._calls % self.STEPS_BETWEEN_LOOKS == 0:
-            samples["running_reward"].append(result.episode_return.sum() / len(result.done))
-            samples["running_step"].append(result.episode_length.sum() / len(result.done))
-        (ended,) = result.done.nonzero()
-        if not len(ended):
-            return False
-        whole = ended[~result.interrupted[ended]]
-        self._interrupted += len(ended) - len(whole)
-        samples["mean_episode_return"] += result.episode_return[whole].tolist()
-        samples["mean_episode_step"] += result.episode_length[whole].tolist()
-        for name, values in result.info.items():
-            samples[f"env/{name}"] += values
-        return True
-
-    def take(self) -> Statistics:
-        statistics = Statistics()
-        statistics.count("env_act_steps", self._steps)
-        statistics.count("steps_done", self._steps)
-        statistics.count("episodes_done", len(self._samples["mean_episode_return"]))
-        statistics.count("interrupted_episodes", self._interrupted)
-        for name, values in self._samples.items():
-            statistics.record_many(name, values)
-        self._samples.clear()
-        self._steps = self._interrupted = 0
-        return statistics

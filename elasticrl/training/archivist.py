@@ -4,7 +4,7 @@ import io
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,9 @@ from elasticrl.cluster import Accumulator
 from elasticrl.errors import RunError, UserError
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.training import checkpoints
-from elasticrl.training.config import CheckpointConfig
+from elasticrl.training.config import EVAL_RETURN, CheckpointConfig
 from elasticrl.training.replica import Replica, progress_of
-from elasticrl.weights import FORMAT
+from elasticrl.weights import FORMAT, Checkpoint, read_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -59,26 +59,38 @@ class Archivist:
         except OSError as error:
             raise UserError(self._why(error)) from error
 
-    def save_if_best(self, row: Mapping[str, Any]) -> None:
-        """The record to beat is in the file itself, so it outlives restarts and leaders."""
-        for name, metric in self._best_metrics.items():
-            score = row.get(f"global/{metric}")
-            if score is None or score <= self._bests[name]:
-                continue
-            self._bests[name] = score
-            try:
-                self._save_best(self._savedir / name, metric, score)
-            except OSError as error:
-                log.error("%s", self._why(error))
+    def save_snapshot(self, path: Path) -> None:
+        path.write_bytes(_serialised(self._checkpoint()))
 
-    def _save_best(self, path: Path, metric: str, score: float) -> None:
+    def save_if_best(self, row: Mapping[str, Any]) -> None:
+        for name, metric in self._best_metrics.items():
+            # An evaluation's score belongs to older weights than these.
+            if metric != EVAL_RETURN and (score := row.get(f"global/{metric}")) is not None:
+                self._save_if_better(name, score, self._checkpoint)
+
+    def save_if_best_evaluated(self, snapshot: Path, score: float) -> None:
+        if self._config.best_metric == EVAL_RETURN:
+            self._save_if_better("best_checkpoint.tar", score, lambda: read_checkpoint(snapshot))
+
+    def _save_if_better(self, name: str, score: float, make: Callable[[], Checkpoint]) -> None:
+        """The record to beat is in the file itself, so it outlives restarts and leaders."""
+        path, metric = self._savedir / name, self._best_metrics[name]
+
         def is_superseded() -> bool:
             header = checkpoints.read_header(path)
             record = header["learner_state"].get("best", {}) if header else {}
             return bool(record.get(metric, -math.inf) >= score)
 
-        if not is_superseded():
-            checkpoints.write_fenced(path, self._serialise(best={metric: score}), is_superseded)
+        if score <= self._bests[name]:
+            return
+        self._bests[name] = score
+        try:
+            if not is_superseded():
+                checkpoint = make()
+                checkpoint["learner_state"]["best"] = {metric: score}
+                checkpoints.write_fenced(path, _serialised(checkpoint), is_superseded)
+        except OSError as error:
+            log.error("%s", self._why(error))
 
     def _save(self) -> None:
         progress, books = self._accumulator.progress(), self._replica.books
@@ -92,7 +104,7 @@ class Archivist:
         if history_is_due:
             books.last_checkpoint_history = books.train_time
 
-        data = self._serialise()
+        data = _serialised(self._checkpoint())
         if not checkpoints.write_fenced(self.latest, data, self._is_superseded):
             return
         log.info("Saved version %d (%d steps) to %s", progress.version, progress.steps, self.latest)
@@ -109,27 +121,31 @@ class Archivist:
         own, saved = self._accumulator.progress(), progress_of(header)
         if saved.run_id != own.run_id and saved.steps:
             refuge = self._localdir / checkpoints.LATEST
-            checkpoints.write_fenced(refuge, self._serialise(), lambda: False)
+            checkpoints.write_fenced(refuge, _serialised(self._checkpoint()), lambda: False)
             raise UserError(
                 f"Another run is saving to {self._savedir}, so this one was saved to {refuge}. "
                 "Give each run its own savedir or group, or join them with connect=HOST:PORT."
             )
         return (saved.steps, saved.version) >= (own.steps, own.version)
 
-    def _serialise(self, **extra: Any) -> memoryview:
-        state = self._replica.learner_state(self._accumulator.progress()) | extra
+    def _checkpoint(self) -> Checkpoint:
+        state = self._replica.learner_state(self._accumulator.progress())
         if not all(each.isfinite().all() for each in self._replica.runner.model.parameters()):
             raise RunError(
                 f"The weights are no longer finite, so {self.latest} was left as it was. "
                 "Resume from it with a lower adam_learning_rate."
             )
-        # Into memory first: torch reports a full disk as an assertion deep in its zip writer.
-        buffer = io.BytesIO()
-        torch.save({"format": FORMAT, "learner_state": state, "flags": self._flags}, buffer)
-        return buffer.getbuffer()
+        return {"format": FORMAT, "learner_state": state, "flags": self._flags}
 
     def _why(self, error: OSError) -> str:
         return (
             f"Cannot write a checkpoint in {self._savedir}: {error.strerror or error}. "
             "Those already there are intact. Free some space, or choose another savedir."
         )
+
+
+def _serialised(checkpoint: Checkpoint) -> memoryview:
+    """Into memory first, since torch reports a full disk as an assertion in its zip writer."""
+    buffer = io.BytesIO()
+    torch.save(checkpoint, buffer)
+    return buffer.getbuffer()

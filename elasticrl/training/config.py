@@ -6,6 +6,8 @@ from typing import Literal
 
 from elasticrl.errors import UserError, require_positive
 
+EVAL_RETURN = "eval_return"
+
 
 @dataclass
 class PeerConfig:
@@ -24,6 +26,11 @@ class PeerConfig:
     #: Fill each batch with whichever environments are ready first, so that a slow one holds up
     #: no other. Runs then no longer repeat.
     first_ready: bool = False
+    #: Once this many different saved states have a new furthest progress, all of this peer's
+    #: environments start from them. 0 turns swarming off.
+    swarm_states: int = 0
+    #: Environment steps between two looks at their progress.
+    swarm_interval: int = 10_000
     #: Worker processes for the environments. With 0 they run in the peer, which is fastest for
     #: cheap ones, but a hang or a segfault is then fatal. `auto` goes by the CPU affinity.
     num_actor_cpus: int | Literal["auto"] = "auto"
@@ -39,7 +46,8 @@ class PeerConfig:
 
     def check(self) -> None:
         require_positive(self, "actor_batch_size", "num_actor_batches", "num_threads")
-        require_positive(self, "num_actor_cpus", "seed", or_zero=True)
+        require_positive(self, "swarm_interval")
+        require_positive(self, "num_actor_cpus", "seed", "swarm_states", or_zero=True)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise UserError(f"device must be auto, cpu, cuda or cuda:N, not '{self.device}'.")
 
@@ -53,8 +61,16 @@ class CheckpointConfig:
     #: How many of those are kept. They are what a damaged `checkpoint.tar` falls back on.
     checkpoint_history_keep: int = 5
     #: The global statistic whose highest value over a log interval earns `best_checkpoint.tar`.
+    #: With `eval_return`, it is the score of the periodic evaluation.
     best_metric: str = "mean_episode_return"
+    #: Trained steps between the leader's evaluations, which run beside training. Null is never.
+    eval_interval: int | None = None
+    #: Episodes in each of those.
+    eval_episodes: int = 32
 
     def check(self) -> None:
         require_positive(self, "checkpoint_interval", "checkpoint_history_interval")
         require_positive(self, "checkpoint_history_keep", or_zero=True)
+        require_positive(self, "eval_interval", "eval_episodes")
+        if self.best_metric == EVAL_RETURN and not self.eval_interval:
+            raise UserError(f"best_metric={EVAL_RETURN} needs evaluations: set eval_interval.")

@@ -38,6 +38,7 @@ class Learner:
         self._stopwatch = stopwatch
         self._should_stop = should_stop
         self._non_finite_in_a_row = 0
+        self._attached = Statistics()
         self._acting_thread = (
             ThreadPoolExecutor(1, "actor", initializer=torch.set_num_threads, initargs=(1,))
             if overlap_acting
@@ -52,6 +53,8 @@ class Learner:
             self._accumulator.skip_gradients()
             return None
         delta = self._actor.take_statistics() if self._actor else Statistics()
+        delta.merge(self._attached)
+        self._attached = Statistics()
         delta.count("env_train_steps", batch.steps)
         for name, samples in _read_back(measurements).items():
             delta.record_many(name, samples)
@@ -64,6 +67,10 @@ class Learner:
             return None
         self._non_finite_in_a_row = 0
         return delta
+
+    def attach(self, name: str, samples: list[float]) -> None:
+        """Send these to the group's statistics with the next gradient."""
+        self._attached.record_many(name, samples)
 
     def close(self) -> None:
         if self._acting_thread:

@@ -8,6 +8,8 @@ from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.signals import StopRequest
 from elasticrl.training.actor import Actor
 from elasticrl.training.archivist import Archivist
+from elasticrl.training.config import EVAL_RETURN
+from elasticrl.training.evaluator import Evaluator
 from elasticrl.training.learner import Learner
 from elasticrl.training.monitor import Monitor
 from elasticrl.training.replica import Replica
@@ -27,6 +29,7 @@ class Peer:
     replica: Replica
     monitor: Monitor
     archivist: Archivist
+    evaluator: Evaluator
     directory: RunDirectory
     stop: StopRequest
     total_steps: int
@@ -68,6 +71,8 @@ class Peer:
                 accumulator.wait(IDLE_SECONDS)
                 self.stopwatch.lap("waiting")
             self._report_and_save()
+            if returns := self.evaluator.collect():
+                learner.attach(EVAL_RETURN, returns)
 
     def leave(self) -> None:
         """Apply the updates still under way, and save unless a peer that stays will."""
@@ -114,3 +119,4 @@ class Peer:
         self.monitor.glance_if_due()
         if leading:
             self.archivist.save_if_due()
+            self.evaluator.start_if_due(self.replica.trained_steps)

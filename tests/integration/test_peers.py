@@ -161,6 +161,19 @@ def test_a_crashing_environment_is_replaced_until_it_crashes_too_often(lab):
     assert "the toy broke" in always.wait(status=1)
 
 
+def test_periodic_evaluation_picks_the_best_checkpoint(lab):
+    peer = lab.peer("peer", *ENDLESS, "eval_interval=320", "best_metric=eval_return")
+    row = peer.until(
+        lambda: next((r for r in peer.rows() if r.get("global/eval_return")), None), "it"
+    )
+    evaluations = psutil.Process(peer.popen.pid).children(recursive=True)
+    peer.send(signal.SIGKILL)
+    best = read_checkpoint(lab.savedir / "best_checkpoint.tar")["learner_state"]
+    assert best["model_version"] == 10
+    assert best["best"] == {"eval_return": pytest.approx(row["global/eval_return"])}
+    wait_for(lambda: all(map(is_gone, evaluations)), "the next evaluation to end", timeout=10)
+
+
 def test_the_run_directory_and_eval(lab):
     peer = lab.peer("peer", env={"SECRET_OF_THE_USER": "hunter2"})
     peer.wait()

@@ -43,6 +43,34 @@ def test_memory_outlasts_an_unrolls_edge_and_works_in_evaluation(solo):
     assert score(solo, 100) > 0.95
 
 
+@pytest.mark.parametrize("algorithm", ["impala", "appo", "ppo"])
+@pytest.mark.parametrize(("task", "enough"), [("TwoDials", 0.95), ("Aim", -0.15)])
+def test_every_algorithm_learns_every_kind_of_action(solo, algorithm, task, enough):
+    settings = (f"algorithm={algorithm}", f"env.name=tests.toys:{task}-v0", "total_steps=8000")
+    solo.train(*QUICK, *settings, "normalize_observations=true", "anneal_learning_rate=true")
+    assert score(solo, greedy=True) > enough
+
+
+def test_observations_are_normalised_by_the_committed_samples(solo):
+    settings = ("env.name=tests.toys:Counter-v0", "normalize_observations=true", "total_steps=64")
+    solo.train(*settings)
+    weights, ages = solo.state()["model"], torch.arange(1.0, 17).repeat(4)
+    torch.testing.assert_close(weights["trunk.encoders.0.mean"][1], ages.mean())
+    torch.testing.assert_close(weights["trunk.encoders.0.scale"][1], 1 / ages.std())
+
+
+def test_the_corridor_is_solved_with_swarming_and_not_without(solo, tmp_path):
+    def last_return(states):
+        task = ("env.name=examples.corridor:Corridor-v0", "total_steps=12000", "log_interval=0.1")
+        swarm = (f"swarm_states={states}", "swarm_interval=256", f"savedir={tmp_path}/{states}")
+        rows = solo.train(*QUICK, *task, *swarm)
+        returns = [row["global/mean_episode_return"] for row in rows]
+        return [value for value in returns if value is not None][-1]
+
+    assert last_return(0) == 0
+    assert last_return(3) > 0.9
+
+
 def test_evaluation_does_not_favour_short_episodes(solo):
     solo.train("env.name=tests.toys:Uneven-v0", "total_steps=32")
     assert score(solo, 200) == pytest.approx(25.5, abs=5)

@@ -40,6 +40,7 @@ def test_a_users_own_class_trains_and_acts_in_evaluation_mode(solo):
         ("device=cuda:99", "torch sees"),
         ("warmstart_from_path=nothing.tar", "nothing.tar"),
         ("supervised_loss=1", "NetHack task"),
+        ("swarm_states=2", "progress, save_state, load_state"),
         ("unroll_length=1e9", "GiB"),
     ],
 )
@@ -52,11 +53,10 @@ def test_a_warm_start_takes_the_checkpoints_model_but_not_its_counters(solo, tmp
     solo.train("total_steps=320", "hidden_size=24")
     source = solo.checkpoint.rename(tmp_path / "source.tar")
     warm = (f"savedir={tmp_path / 'warm'}", f"warmstart_from_path={source}", "adam_learning_rate=0")
-    checksum = solo.train(*warm, "total_steps=32")[-1]["checksum"]
+    assert solo.train(*warm, "total_steps=32")[-1]["model_version"] == 1
     weights = torch.load(source)["learner_state"]["model"]
     started = torch.load(tmp_path / "warm/checkpoint.tar")["learner_state"]
     torch.testing.assert_close(started["model"], weights)
-    assert checksum
     source.unlink()
     assert solo.train(*warm, "total_steps=64")[-1]["model_version"] == 2
 

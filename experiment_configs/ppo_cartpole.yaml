@@ -1,0 +1,11 @@
+# PPO on CartPole.
+defaults: [cartpole, _self_]
+
+algorithm: ppo
+total_steps: 150_000
+batch_size: 16
+virtual_batch_size: 16
+ppo_epochs: 3
+normalize_advantages: true
+adam_learning_rate: 2e-3
+adam_beta1: 0.9
