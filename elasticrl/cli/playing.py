@@ -1,0 +1,111 @@
+"""What `eval` and `export` share: their options, and playing with a progress bar."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from elasticrl.cli import positive_int
+
+if TYPE_CHECKING:
+    from elasticrl.saved import Agent
+    from elasticrl.sharing.filming import Film
+
+# The training machine's GPU says nothing about this one's.
+ON_THIS_MACHINE = "device=auto"
+
+
+def add_playing_arguments(parser: argparse.ArgumentParser, **video: Any) -> None:
+    """`video` describes the command's own `--video`."""
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="key=value", help="settings to change")
+    add("--episodes", "-n", type=positive_int, default=100, metavar="N", help="(default: 100)")
+    add("--greedy", action="store_true", help="take the likeliest action")
+    add("--seed", type=int, metavar="S", help="for environments and actions")
+    add = parser.add_argument_group("video").add_argument
+    add("--video", **video)
+    add("--video-episodes", type=positive_int, default=1, metavar="N", help="(default: 1)")
+    add(
+        "--video-frames",
+        type=positive_int,
+        default=3000,
+        metavar="N",
+        help="stop at this many frames (default: 3000)",
+    )
+    add("--fps", type=positive_int, metavar="N", help="(default: the environment's own speed)")
+
+
+@contextlib.contextmanager
+def ready_to_play() -> Iterator[None]:
+    import torch
+
+    from elasticrl.reporting.text_log import ScreenHandler, logging_to
+
+    torch.set_num_threads(1)
+    with logging_to(ScreenHandler(), "%(message)s"):
+        yield
+
+
+def measure(agent: "Agent", args: argparse.Namespace) -> dict[str, Any]:
+    from elasticrl.training.evaluation import summarise
+    from elasticrl.training.resources import choose_device
+
+    with _progress("Episodes", args.episodes) as advance:
+        returns = agent.evaluate(
+            args.episodes,
+            device=choose_device(agent.config.device),
+            seed=args.seed,
+            greedy=args.greedy,
+            on_episode=lambda _: advance(),
+        )
+    return summarise(returns)
+
+
+def record(agent: "Agent", args: argparse.Namespace, path: Path) -> "Film":
+    from elasticrl.sharing.filming import film
+
+    with _progress("Frames", args.video_frames) as advance:
+        return film(
+            agent,
+            path,
+            episodes=args.video_episodes,
+            most_frames=args.video_frames,
+            fps=args.fps,
+            seed=args.seed,
+            greedy=args.greedy,
+            on_frame=advance,
+        )
+
+
+def score_in_words(summary: dict[str, Any], agent: "Agent") -> str:
+    from elasticrl.atari.environment import is_atari
+
+    spread = "" if summary["stderr"] is None else f" ± {summary['stderr']:.2f}"
+    unit = "whole game" if is_atari(agent.config.env.name) else "episode"
+    return (
+        f"Mean return {summary['mean_return']:.2f}{spread}, median {summary['median_return']:.2f}, "
+        f"over {summary['episodes']} {unit}{'s' if summary['episodes'] > 1 else ''}."
+    )
+
+
+def film_in_words(film: "Film", path: Path) -> str:
+    words = f"Wrote {path}: {film.frames:,} frames, {film.seconds:.1f} s"
+    if film.returns:
+        words += f", return {', '.join(f'{each:g}' for each in film.returns)}"
+    return words + (". It stops early: raise --video-frames for more." if film.is_cut else ".")
+
+
+@contextlib.contextmanager
+def _progress(what: str, total: int) -> Iterator[Callable[[], None]]:
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(what, total=total)
+        yield lambda: bar.advance(task)

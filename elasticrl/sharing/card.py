@@ -1,0 +1,100 @@
+"""The model card: a README with the metadata that the Hugging Face Hub reads."""
+
+import re
+from typing import Any
+
+import yaml
+
+from elasticrl.atari.environment import is_atari
+from elasticrl.config import Config
+from elasticrl.reporting.text import printable
+
+
+def model_card(config: Config, described: dict[str, Any], license_id: str | None) -> str:
+    """`described` is what `config.json` holds."""
+    name, replay = config.env.name, described["replay"]
+    parts = [
+        f"---\n{yaml.safe_dump(_metadata(config, described, license_id), sort_keys=False)}---",
+        f"# {_method(config)} on {_code(name)}",
+        f"A {_code(config.model)} policy with {described['parameters']:,} parameters, trained for "
+        f"{described['progress']['steps']:,} steps, and exported by elasticrl "
+        f"{described['elasticrl_version']}.",
+    ]
+    if config.use_kickstarting or config.warmstart_from_path or config.pt_lstm_hs:
+        parts.append("It also learnt from another policy, whose steps are not counted here.")
+    if replay:
+        parts.append(f"{'!' if replay.endswith('.gif') else ''}[Watch it play]({replay})")
+    parts += ["## Score", _score(config, described["evaluation"]), "## Use it"]
+    parts += _usage(config, described)
+    parts += ["## Settings", _fenced(yaml.safe_dump(described["flags"]), "yaml")]
+    return "\n\n".join(parts) + "\n"
+
+
+def _method(config: Config) -> str:
+    if config.behavioural_clone and config.supervised_loss:
+        return "Behavioural cloning"
+    is_unclipped = config.algorithm == "appo" and not config.appo_clip_policy
+    return "IMPALA" if is_unclipped else config.algorithm.upper()
+
+
+def _metadata(config: Config, described: dict[str, Any], license_id: str | None) -> dict[str, Any]:
+    name, score = config.env.name, described["evaluation"]
+    plain_name = re.sub(r"[^\w.-]", "-", name.rpartition(":")[2])
+    result = {
+        "task": {"type": "reinforcement-learning"},
+        "dataset": {"name": name, "type": plain_name},
+        "metrics": [{"type": "mean_reward", "value": score["mean_return"], "verified": False}],
+    }
+    return {
+        **({"license": license_id} if license_id else {}),
+        "library_name": "elasticrl",
+        "pipeline_tag": "reinforcement-learning",
+        "tags": ["reinforcement-learning", "deep-reinforcement-learning", plain_name],
+        "model-index": [{"name": f"{_method(config)} on {plain_name}", "results": [result]}],
+    }
+
+
+def _score(config: Config, score: dict[str, Any]) -> str:
+    spread = "" if score["stderr"] is None else f" ± {score['stderr']:.2f} (standard error)"
+    unit = "whole game" if is_atari(config.env.name) else "episode"
+    return (
+        f"Mean raw return **{score['mean_return']:.2f}**{spread}, median "
+        f"{score['median_return']:.2f}, over {score['episodes']} {unit}"
+        f"{'s' if score['episodes'] > 1 else ''} with "
+        f"{'greedy' if score['greedy'] else 'sampled'} actions and seed {score['seed']}."
+    )
+
+
+def _usage(config: Config, described: dict[str, Any]) -> list[str]:
+    score = described["evaluation"]
+    options = f"--episodes {score['episodes']} --seed {score['seed']}"
+    options += " --greedy" if score["greedy"] else ""
+    parts = [
+        "In this folder, measure the score again with:",
+        _fenced(f"elasticrl eval . {options}", "sh"),
+        _fenced('import elasticrl\n\nmodel = elasticrl.load_model(".")', "python"),
+    ]
+    names = (config.model, config.env.name)
+    if modules := dict.fromkeys(name.rpartition(":")[0] for name in names if ":" in name):
+        parts.append(f"Loading imports {' and '.join(map(_code, modules))}, which you must have.")
+    if withheld := described["withheld"]:
+        parts.append(
+            f"The score was measured with {', '.join(map(_code, withheld))}, left out here for "
+            "pointing into the author's machine. Give your own as `key=value`."
+        )
+    return parts
+
+
+def _code(text: str) -> str:
+    ticks = _more_ticks_than_in(text, 1)
+    padding = " " if len(ticks) > 1 else ""
+    return f"{ticks}{padding}{printable(text)}{padding}{ticks}"
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = _more_ticks_than_in(text, 3)
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def _more_ticks_than_in(text: str, at_least: int) -> str:
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -1,0 +1,35 @@
+"""Which of a run's settings are shared: those about the policy, and none about the machine."""
+
+import dataclasses
+import re
+from typing import Any
+
+from elasticrl.config import Config
+
+#: Beside what shapes an update and what builds the model.
+ALSO_SHARED = ("seed", "batch_size", "actor_batch_size", "num_actor_batches", "dataset")
+#: A path from a root or a home, a URL, or HOST:PORT.
+_PLACE = re.compile(r"(/|~|[A-Za-z]:\\).+|\w[\w+.-]*://.+|[\w.\[\]:-]*[\w\]]:\d{2,5}", re.DOTALL)
+
+
+def public_flags(config: Config) -> tuple[dict[str, Any], list[str]]:
+    """The flags to export, and the names of the `env.kwargs` that were held back."""
+    flags = config.to_flags()
+    keys = {*config.update_settings(), *config.architecture(), *ALSO_SHARED}
+    public = {
+        key: value for key, value in flags.items() if key in keys and not _names_a_place(value)
+    }
+    public["use_kickstarting"] = False  # it needs the teacher's path
+    if config.num_actor_cpus == 0:  # which says that its steps are cheap
+        public["num_actor_cpus"] = 0
+    kwargs = {key: value for key, value in config.env.kwargs.items() if not _names_a_place(value)}
+    public["env"] = dataclasses.asdict(config.env) | {"kwargs": kwargs}
+    return public, [f"env.kwargs.{key}" for key in config.env.kwargs if key not in kwargs]
+
+
+def _names_a_place(value: Any) -> bool:
+    if isinstance(value, dict):
+        return _names_a_place([*value, *value.values()])
+    if isinstance(value, list | tuple):
+        return any(map(_names_a_place, value))
+    return isinstance(value, str) and bool(_PLACE.fullmatch(value))

@@ -1,0 +1,111 @@
+"""One environment that can be watched, for each kind of task."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from elasticrl.atari.environment import is_atari
+from elasticrl.envs import protocols
+from elasticrl.envs.builder import summary
+from elasticrl.envs.factory import gymnasium_factory
+from elasticrl.envs.protocols import OneSlot, Step
+from elasticrl.errors import RunError, UserError
+from elasticrl.nethack.config import TASK_NAMES
+from elasticrl.saved import Agent
+
+DEFAULT_FPS = 30
+ATARI_FPS = 60
+ATARI_SCREEN = (("img_height", 210), ("img_width", 160), ("grayscale", False), ("stack_num", 1))
+# Frames are drawn in memory. Otherwise pygame looks for a screen and speakers, greets the user
+# on standard output, and takes SIGTERM for itself.
+_HEADLESS_PYGAME = (
+    ("SDL_VIDEODRIVER", "dummy"),
+    ("SDL_AUDIODRIVER", "dummy"),
+    ("SDL_NO_SIGNAL_HANDLERS", "1"),
+    ("PYGAME_HIDE_SUPPORT_PROMPT", "1"),
+)
+
+
+@contextlib.contextmanager
+def open_stage(agent: Agent) -> Iterator[Any]:
+    """A plain environment that draws `rgb_array` frames, and plays as the agent's own does."""
+    name = agent.config.env.name
+    if is_atari(name):
+        env = _AtariInColour(agent)
+    elif name in TASK_NAMES or name.startswith("MiniHack-"):
+        env = agent.task.create_env()
+    else:
+        env = _gymnasium_stage(agent)
+    try:
+        yield env
+    finally:
+        protocols.close(env)
+
+
+def frames_per_second(env: Any) -> float:
+    return env.metadata.get("render_fps") or DEFAULT_FPS
+
+
+def draw(env: Any, name: str) -> np.ndarray:
+    """uint8 `[height, width, 3]`."""
+    try:
+        drawn = env.render()
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        raise UserError(
+            f"{name} needs a package to draw itself ({summary(error)}). For pygame, install the "
+            "'video' extra from the elasticrl checkout with: pip install '.[video]'"
+        ) from error
+    except Exception as error:
+        raise RunError(f"{name} failed to draw itself: {summary(error)}") from error
+    frame = np.atleast_3d(drawn)
+    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] not in (1, 3, 4):
+        raise UserError(f"For a video, {name}'s render() must return uint8 [height, width, 3].")
+    return frame.repeat(3, 2) if frame.shape[2] == 1 else frame[..., :3]
+
+
+def _gymnasium_stage(agent: Agent) -> gymnasium.Env:
+    for variable, value in _HEADLESS_PYGAME:
+        os.environ.setdefault(variable, value)
+    config = dataclasses.replace(agent.config.env, vectorized=False)
+    with gymnasium_factory(config)() as probe:
+        modes = probe.metadata.get("render_modes", ())
+    if "rgb_array" not in modes:
+        raise UserError(
+            f"{config.name} cannot be filmed, as 'rgb_array' is not among its render_modes."
+        )
+    if probe.render_mode != "rgb_array":
+        config.kwargs = config.kwargs | {"render_mode": "rgb_array"}
+    return gymnasium_factory(config)()
+
+
+class _AtariInColour:
+    """ale-py's vector environment cannot draw. So a twin, with the same seed and the same
+    actions, plays the same game and observes it at full size and in colour.
+    """
+
+    def __init__(self, agent: Agent) -> None:
+        self._game = OneSlot(agent.whole_games()(1))
+        self._twin = agent.whole_games(**dict(ATARI_SCREEN))(1)
+        self._screen = np.empty(0)
+        self.metadata = {"render_fps": ATARI_FPS / agent.config.env.kwargs.get("frameskip", 4)}
+
+    def reset(self, *, seed: int) -> tuple[Any, Mapping]:
+        self._screen = self._twin.reset(seed=seed)[0][0, 0]
+        return self._game.reset(seed=seed)
+
+    def step(self, action: Any) -> Step:
+        screens, *_, info = self._twin.step(np.asarray([action]))
+        self._screen = info.get("final_obs", screens)[0, 0]
+        return self._game.step(action)
+
+    def render(self) -> np.ndarray:
+        return self._screen.repeat(2, 0).repeat(2, 1)
+
+    def close(self) -> None:
+        self._game.close()
+        self._twin.close()
