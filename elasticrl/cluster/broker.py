@@ -84,10 +84,7 @@ class Broker:
                 directory.post(GREETING_KEY, Greeting(clock, clock >= settles_at, public))
                 if clock - swept >= _SWEEP_INTERVAL:
                     swept = clock
-                    for key in set(store.list_keys()) - {GREETING_KEY}:
-                        entry = directory.entry(key, clock)
-                        if entry is None or entry[1] > _FORGET_AFTER:
-                            store.delete(key)
+                    directory.sweep(clock, _FORGET_AFTER)
         except Exception as error:
             self._error = error
         finally:

@@ -12,7 +12,7 @@ class ClusterConfig:
     #: The broker's HOST:PORT, or @FILE, a file that holds the broker's address. With none, the
     #: peer hosts a broker of its own.
     connect: str | None = None
-    #: Seconds for which a starting peer tries to reach its broker.
+    #: Seconds for which a starting peer tries to reach its broker. With @FILE there is no limit.
     connect_timeout: float = 30.0
     #: Seconds of silence before a peer is dropped from the group.
     peer_timeout: float = 5.0

@@ -17,6 +17,8 @@ from elasticrl.errors import UserError
 T = TypeVar("T")
 
 GREETING_KEY = "elasticrl/broker"
+#: The notices' keys, a line each. Listing a frozen store's keys would freeze the whole process.
+_ROSTER_KEY = "elasticrl/roster"
 _NOTICES = "elasticrl/notice/"
 
 
@@ -63,21 +65,41 @@ class Directory:
     def post(self, key: str, value: Any) -> None:
         self._store.write(key, self._signer.sign(key, pack(value)))
 
-    def entry(self, key: str, clock: float) -> tuple[Notice, float] | None:
+    def post_notice(self, key: str, notice: Notice, clock: float) -> None:
+        self.post(key, (clock, notice.to_plain()))
+        if key not in self._roster():
+            self._store.append(_ROSTER_KEY, f"\n{key}\n".encode())
+
+    def entries(
+        self, clock: float, under: str = _NOTICES, skip: Collection[str] = ()
+    ) -> list[tuple[Notice, float]]:
+        """The entries with this prefix, but for those of the peers whose ids are in `skip`."""
+        keys = [key for key in sorted(self._roster()) if key.startswith(under)]
+        found = (self._entry(key, clock) for key in keys if key.rpartition("/")[2] not in skip)
+        return [entry for entry in found if entry is not None]
+
+    def sweep(self, clock: float, lifetime: float) -> None:
+        """Delete junk and old notices. For the broker only."""
+        roster, kept = self._store.read(_ROSTER_KEY), []
+        for key in set(self._store.list_keys()) - {GREETING_KEY, _ROSTER_KEY}:
+            entry = self._entry(key, clock)
+            if entry is None or entry[1] > lifetime:
+                self._store.delete(key)
+            else:
+                kept.append(key)
+        if roster:
+            self._store.swap(_ROSTER_KEY, roster, "\n".join(kept).encode())
+
+    def _roster(self) -> set[str]:
+        return set((self._store.read(_ROSTER_KEY) or b"").decode(errors="replace").split("\n"))
+
+    def _entry(self, key: str, clock: float) -> tuple[Notice, float] | None:
         """A notice and its age in seconds; None for junk."""
         message = self._signer.verify(key, self._store.read(key))
         if message is None or not key.startswith(_NOTICES):
             return None
         stamp, plain = unpack(message)
         return Notice.from_plain(plain), max(clock - stamp, 0.0)
-
-    def entries(
-        self, clock: float, under: str = _NOTICES, skip: Collection[str] = ()
-    ) -> list[tuple[Notice, float]]:
-        """The entries with this prefix, but for those of the peers whose ids are in `skip`."""
-        keys = [key for key in self._store.list_keys() if key.startswith(under)]
-        found = (self.entry(key, clock) for key in keys if key.rpartition("/")[2] not in skip)
-        return [entry for entry in found if entry is not None]
 
 
 def _ask_broker(address: str, timeout: float, question: Callable[[Directory], T]) -> T:

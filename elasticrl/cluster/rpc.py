@@ -35,7 +35,7 @@ class Rpc:
         """Name the broker; groups keep trying to reach it. Returns at once.
 
         A callable gives the current address, or None if there is none yet. It is asked again,
-        on a background thread, whenever the broker does not answer.
+        on a background thread, whenever the broker does not answer, and with no time limit.
         """
         if not callable(address):
             parse_address(address)
@@ -44,6 +44,9 @@ class Rpc:
     def broker_address(self) -> Address | None:
         address = self._broker() if callable(self._broker) else self._broker
         return parse_address(address) if address else None
+
+    def broker_moves(self) -> bool:
+        return callable(self._broker)
 
     def on_close(self, close: Callable[[], None]) -> None:
         self._closers.append(close)

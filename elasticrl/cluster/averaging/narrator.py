@@ -11,7 +11,9 @@ logger = logging.getLogger(__name__)
 
 _REPEAT_AFTER = 60.0
 #: Seconds below which a slow gradient is more likely the scheduler's doing.
-_NOTICEABLE = 0.05
+_NOTICEABLE = 0.02
+#: Slow gradients in a row that make a slow peer.
+_STRIKES = 3
 _HUNG_AFTER = 10.0
 
 
@@ -19,6 +21,7 @@ class Narrator:
     def __init__(self) -> None:
         self._leader: Card | None = None
         self._said: dict[tuple[str, str], float] = {}
+        self._slow_paces: dict[Card, set[float]] = {}
         self._away_since: dict[Card, float] = {}
 
     def warn(self, message: str, subject: str, *args: object) -> None:
@@ -47,8 +50,11 @@ class Narrator:
         now, limit = time.monotonic(), max(time_limit(table), _NOTICEABLE)
         rows = list(zip(members, table, strict=True))
         self._away_since = {c: self._away_since.get(c, now) for c, row in rows if row.away}
+        self._slow_paces = {c: self._slow_paces.get(c, set()) for c, r in rows if r.pace > limit}
         for card, row in rows:
-            if row.pace > limit:
+            if (paces := self._slow_paces.get(card)) is not None and len(paces) < _STRIKES:
+                paces.add(row.pace)
+            elif paces:
                 message = "%s is slow, and is not waited for: its last gradient took %.2f s"
                 self.warn(message, card.name, row.pace)
             if row.away and now - self._away_since[card] > max(_HUNG_AFTER, limit):

@@ -57,11 +57,11 @@ class BrokerLink:
             raise self._line.error
         self._replace_if_stuck()
         now = time.monotonic()
-        if now - self._started > connect_timeout:
+        if now - self._started > connect_timeout and not self._rpc.broker_moves():
             raise no_broker(self._address, connect_timeout, self._line.error)
         if now - self._reminded > _REMINDER_INTERVAL:
             self._reminded = now
-            logger.warning("Still waiting for the broker at %s", self._address)
+            logger.warning("Still waiting for the broker: %s", self._line.error or "no answer")
         return None
 
     def post(self, notice: Notice, urgent: bool) -> None:
@@ -133,7 +133,7 @@ class BrokerLink:
             speaks = notice.is_head or notice.is_outside
             self._key = prefix(notice.group) + notice.card.id
             brief = notice if speaks else notice._replace(view=None, plan=None, terms={})
-            directory.post(self._key, (greeting.clock, brief.to_plain()))
+            directory.post_notice(self._key, brief, greeting.clock)
             if speaks:
                 party = {card.id for card in notice.party}
                 entries = directory.entries(greeting.clock, prefix(notice.group), skip=party)

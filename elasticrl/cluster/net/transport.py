@@ -107,7 +107,17 @@ class Store:
         with _link_errors():
             self._store.delete_key(key)
 
+    def append(self, key: str, value: bytes) -> None:
+        with _link_errors():
+            self._store.append(key, value)  # type: ignore[attr-defined]
+
+    def swap(self, key: str, expected: bytes, value: bytes) -> None:
+        """Write the value, unless the key has changed since it was read."""
+        with _link_errors():
+            self._store.compare_set(key, expected, value)  # type: ignore[arg-type]
+
     def list_keys(self) -> list[str]:
+        """Only for a store that this process hosts: torch holds the GIL while it waits."""
         with _link_errors():
             try:
                 return self._store.list_keys()
