@@ -89,7 +89,26 @@ class Atari:
         return observations, rewards.astype(np.float32), terminated, truncated
 
 
-def make_games(job: Job, count: int) -> Ordinary | Atari:
+class Vectorized:
+    """The environment's own vector version, where our config uses it. It resets a step late."""
+
+    def __init__(self, job: Job, count: int) -> None:
+        self._env = gym.make_vec(job.env, count, "vector_entry_point")
+        self.observation_space = self._env.single_observation_space
+        self.action_space = self._env.single_action_space
+
+    def reset(self) -> np.ndarray:
+        return np.ascontiguousarray(self._env.reset()[0])
+
+    def step(self, actions: np.ndarray) -> tuple:
+        observations, rewards, terminated, truncated, _ = self._env.step(actions)
+        self.timed_out = {slot: observations[slot] for slot in np.flatnonzero(truncated)}
+        return np.ascontiguousarray(observations), rewards, terminated, truncated
+
+
+def make_games(job: Job, count: int) -> Ordinary | Atari | Vectorized:
+    if job.flags["env"]["vectorized"] and not job.is_atari:
+        return Vectorized(job, count)
     return (Atari if job.is_atari else NetHack if job.is_nethack else Ordinary)(job, count)
 
 
