@@ -122,8 +122,14 @@ def _algorithm(config: Config, task: Task, runner: Runner, statistics: Statistic
     parts = Parts(runner, statistics, config.num_envs)
     if config.algorithm == "drq":
         source = {"name": config.env.name, "kwargs": config.env.kwargs, "tasks": config.tasks}
-        savedir = Path(config.savedir)
-        return Drq(parts, config, savedir=savedir, source=source, autocast=config.autocast)
+        return Drq(
+            parts,
+            config,
+            savedir=Path(config.savedir),
+            source=source,
+            virtual_batch_size=config.virtual_batch_size,
+            autocast=config.autocast,
+        )
     kind = Ppo if config.algorithm == "ppo" else Impala
     reinforcement = kind(parts, config, _teacher(config, task, runner))
     return (

@@ -2,7 +2,7 @@
 env:
   name: MiniHack-Room-Random-5x5-v0
 model: auto
-total_steps: 50_000
+total_steps: 25_000
 log_interval: 5
 
 actor_batch_size: 16
@@ -12,7 +12,8 @@ unroll_length: 8
 
 discounting: 0.9
 rms_reward_norm: false
-adam_learning_rate: 2e-3
+adam_learning_rate: 3e-3
+adam_beta1: 0.5
 anneal_learning_rate: true
 appo_clip_policy: 0.2
 entropy_cost: 0.01

@@ -44,6 +44,8 @@ class Symbols(nn.Module):
         super().__init__()
         self.first = first
         self.table = nn.Embedding(count, SYMBOL_WIDTH if cells > 1 else min(count, 64))
+        # Small at first, or the many background cells drown the few that matter.
+        nn.init.normal_(self.table.weight, std=1 / cells)
         self.width = cells * self.table.embedding_dim
 
     def forward(self, symbols: Tensor) -> Tensor:

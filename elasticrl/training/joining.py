@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
-from elasticrl.cluster import Accumulator, Broker, Group, Rpc, check_broker, parse_address
+from elasticrl.cluster import Accumulator, Broker, Group, Rpc, parse_address
 from elasticrl.cluster.config import ClusterConfig
 from elasticrl.errors import UserError
 from elasticrl.reporting.config import ReportingConfig
@@ -44,7 +44,6 @@ def _find_broker(stack: ExitStack, cluster: ClusterConfig) -> str | Callable[[],
         file = Path(cluster.connect[1:]).expanduser()
         log.info("Looking for the broker's address in %s", file)
         return partial(_read_address, file)
-    check_broker(cluster.connect, cluster.connect_timeout)
     return cluster.connect
 
 

@@ -117,7 +117,7 @@ def progress_of(checkpoint: Checkpoint) -> Progress:
     if "progress" in state:
         return Progress(**state["progress"])
     # hihack's runs have no id. Every peer that resumes one must make up the same.
-    run_id = xxhash.xxh3_64_hexdigest(repr(sorted(checkpoint["flags"].items(), key=str)))
+    run_id = xxhash.xxh3_64_hexdigest(repr(sorted(checkpoint["flags"].items(), key=str)).encode())
     steps = state.get("global_stats", {}).get("env_train_steps", {}).get("value", 0)
     return Progress(
         version=state.get("model_version", 0), steps=int(steps), run_id=run_id, lineage=run_id

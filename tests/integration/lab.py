@@ -93,9 +93,13 @@ class Peer(Process):
         return self.until(newest, what, timeout)
 
     def until_training(self, peers=1):
-        """Until it has contributed, in a group of this size."""
+        """Until it has contributed and applied an update, in a group of this size."""
         return self.until_row(
-            lambda row: row["num_peers"] == peers and row["local/env_train_steps"],
+            lambda row: (
+                row["num_peers"] == peers
+                and row["local/env_train_steps"]
+                and row["local/optimizer_steps"]
+            ),
             f"training among {peers}",
         )
 

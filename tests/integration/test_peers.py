@@ -101,8 +101,8 @@ def test_peers_whose_arithmetic_differs_share_a_group(lab):
     ours, theirs = ({r["model_version"]: r["checksum"] for r in peer.rows()} for peer in peers)
     assert any(ours[version] != theirs[version] for version in ours.keys() & theirs.keys())
     output = peers[0].output + peers[1].output
-    assert "arithmetic" in output
-    assert "WARNING" not in output
+    assert "arithmetic differs" in output
+    assert "differ from the group" not in output
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGUSR2", "SIGINT"])

@@ -1,0 +1,75 @@
+"""The shipped recipes learn, on real peers."""
+
+import json
+import signal
+import statistics
+
+import pytest
+
+from elasticrl.saved import load_agent
+from elasticrl.weights import read_checkpoint
+from tests.integration.lab import assert_agreement
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+
+def mean_return(checkpoint):
+    return statistics.fmean(load_agent(checkpoint).evaluate(32, seed=1))
+
+
+@pytest.mark.parametrize(
+    ("config", "algorithm"), [("cartpole", "appo"), ("cartpole", "impala"), ("ppo_cartpole", "ppo")]
+)
+def test_two_peers_solve_cartpole_together(lab, config, algorithm):
+    settings = (f"connect={lab.broker().address}", "min_peers=2", "audit=true")
+    # Two peers make half as many updates of twice the size.
+    settings += (f"algorithm={algorithm}", "total_steps=600000")
+    peers = [lab.peer(name, *settings, config=config) for name in "ab"]
+    for peer in peers:
+        peer.wait(timeout=400)
+        assert peer.rows()[-1]["local/env_train_steps"] > 0
+    assert_agreement(*peers, at_least=50)
+    assert json.loads(lab.cli("eval", lab.checkpoint, "--json"))["mean_return"] >= 475
+
+
+@pytest.mark.parametrize("config", ["cartpole", "ppo_cartpole"])
+def test_one_peer_solves_cartpole(solo, config):
+    solo.train(config=config)
+    assert mean_return(solo.checkpoint) >= 475
+
+
+def test_ppo_swings_the_pendulum_up(solo):
+    solo.train("total_steps=100000", config="ppo_pendulum")
+    assert mean_return(solo.checkpoint) >= -250
+
+
+def test_minihack_finds_the_stairs(solo):
+    pytest.importorskip("minihack")
+    rows = solo.train("log_interval=1", config="minihack")
+    lengths = [row["global/mean_episode_step"] for row in rows if row["global/mean_episode_step"]]
+    assert statistics.fmean(lengths[-3:]) < 8
+
+
+def test_nethack_outlives_its_first_leader_and_resumes(lab):
+    """The default config, with smaller batches."""
+    sizes = ("actor_batch_size=8", "batch_size=8", "virtual_batch_size=8", "log_interval=0.2")
+    settings = (f"connect={lab.broker().address}", *sizes, "audit=true")
+    first = lab.peer("first", *settings, config="nethack")
+    first.until_training()
+    second = lab.peer("second", *settings, config="nethack")
+    joined = second.until_training(peers=2)["model_version"]
+    second.until_row(lambda row: row["model_version"] > joined + 3, "updates together")
+    first.send(signal.SIGKILL)
+    alone = second.until_row(lambda row: row["is_leader"] and row["num_peers"] == 1, "leading")
+    second.until_row(lambda row: row["model_version"] > alone["model_version"] + 1, "updates alone")
+    second.stop()
+    assert_agreement(first, second, at_least=2)
+    saved = read_checkpoint(lab.checkpoint)["learner_state"]
+    assert "screen.atlas" in saved["model"]
+
+    third = lab.peer("third", *settings, config="nethack")
+    third.until_training()
+    update = next(row for row in third.rows() if "lineage" in row)
+    assert update["model_version"] == saved["model_version"] + 1
+    steps = saved["global_stats"]["env_train_steps"]["value"]
+    assert update["global/env_train_steps"] == steps + 8 * 32
