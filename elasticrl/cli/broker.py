@@ -43,6 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="exit once all of the SLURM jobs whose ids are in this file have ended",
     )
+    parser.add_argument(
+        "--first",
+        action="store_true",
+        help="it replaces no broker, so new peers need not wait for earlier ones to return",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -59,8 +64,8 @@ def _serve(args: argparse.Namespace, stop: StopRequest) -> bool:
     with contextlib.ExitStack() as stack:
         stack.enter_context(logging_to(ScreenHandler(), ReportingConfig.log_fmt))
         broker = stack.enter_context(contextlib.closing(Broker()))
-        broker.listen(args.address)
-        connect = _for_other_nodes(broker.address)
+        broker.listen(args.address, hold_back=not args.first)
+        connect = _for_other_nodes(str(broker.address))
         if args.announce:
             stack.enter_context(_announced(args.announce, connect))
             connect = shlex.quote(f"@{args.announce}")

@@ -54,7 +54,7 @@ def _supervise(args: argparse.Namespace, stop: StopRequest) -> bool:
         announcement = _fresh_announcement(Path(config.savedir))
         arguments.append(literal("connect", f"@{announcement}"))
         listen = ["127.0.0.1:0", f"--announce={announcement}"]
-        broker = Child("broker", ["-m", "elasticrl.broker", *listen])
+        broker = Child("broker", ["-m", "elasticrl.broker", *listen], at_first=["--first"])
     with logging_to(ScreenHandler(), config.log_fmt):
         return Supervisor(_peers(args, config, arguments), broker, stop, needed).run()
 

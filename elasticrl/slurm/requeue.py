@@ -10,7 +10,7 @@ import signal
 import threading
 from collections.abc import Callable
 
-from elasticrl.signals import StopRequest
+from elasticrl.signals import StopRequest, ignore_leave_signals
 from elasticrl.slurm import client
 from elasticrl.slurm.job import Job, own_job_id
 
@@ -63,6 +63,7 @@ def _leave_before_limit(job_id: str, over: threading.Event) -> None:
 
 
 def _requeue_if_called_for(job_id: str, received: signal.Signals) -> None:
+    ignore_leave_signals()  # scontrol inherits this, or a repeated signal would kill it
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", "0"))
     for _ in range(_REQUEUE_ATTEMPTS):
         # A refusal may mean that another task of the job was first, which the next look shows.

@@ -31,6 +31,7 @@ class Child:
         share: Share | None = None,
         *,
         owns_terminal: bool = False,
+        at_first: Sequence[str] = (),
     ) -> None:
         self.name = name
         self.share = share
@@ -40,6 +41,8 @@ class Child:
         #: Its last lines of output.
         self.tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
         self._command = [sys.executable, *arguments]
+        #: More arguments, which a restart goes without.
+        self._at_first = at_first
         self._unfinished_line = b""
 
     def start(self) -> None:
@@ -56,7 +59,7 @@ class Child:
                 os.sched_setaffinity(0, self.share.cores)
 
         self.process = subprocess.Popen(
-            self._command,
+            [*self._command, *self._at_first],
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=None if self.owns_terminal else subprocess.PIPE,
@@ -66,6 +69,7 @@ class Child:
         if self.process.stdout:
             os.set_blocking(self.process.stdout.fileno(), False)
         self.started_at = time.monotonic()
+        self._at_first = ()
         self.tail.clear()
 
     def output(self) -> int | None:

@@ -10,6 +10,8 @@ def idle(stop):
     print("idling in run", os.environ.get("SLURM_RESTART_COUNT", 0), flush=True)
     while not stop:
         time.sleep(0.2)
+    time.sleep(1)
+    print("saved", flush=True)
     return False
 
 

@@ -41,6 +41,16 @@ def a_time_limit_that_is_brought_forward(site, folder):
     assert "because of the time limit" in (folder / "out").read_text()
 
 
+def srun_under_a_shell_that_traps_sigterm(site, folder):
+    """As the docs advise for a batch script. A bare shell's death would cut the leaving short."""
+    script = f"trap : TERM; srun {IDLER}"
+    job = site.sbatch("-w", site.common_node, "-o", folder / "out", "--wrap", script)
+    _until_idling(folder / "out", 0)
+    site.run("scancel", job)
+    assert site.ending(job) == ("CANCELLED", 0)
+    assert "saved" in (folder / "out").read_text()
+
+
 def a_person_sends_sigterm(site, folder):
     job = _start(site, folder, site.common_node)
     site.run("scancel", "--batch", "--signal=TERM", job)
@@ -87,6 +97,7 @@ SCENARIOS = (
     a_partition_that_cancels_what_it_preempts,
     scancel_during_grace_time,
     a_time_limit_that_is_brought_forward,
+    srun_under_a_shell_that_traps_sigterm,
     a_person_sends_sigterm,
     no_requeue_is_obeyed,
     a_warned_task_requeues_only_itself,

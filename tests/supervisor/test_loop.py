@@ -62,6 +62,11 @@ def test_a_broker_is_restarted_even_after_status_0():
     assert supervise(child("a", "after('broker', 2)"), broker=broker)
 
 
+def test_some_arguments_are_for_the_first_start_only(capsys):
+    supervise(child("a", "print(sys.argv[1:]); sys.exit(lives('a') < 2)", at_first=["new"]))
+    assert capsys.readouterr().err == "[a] ['new']\n[a] []\n"
+
+
 def test_a_finished_run_ends_the_others(tmp_path):
     assert supervise(child("a", "after('steady')"), child("b", SAVES))
     assert (tmp_path / "saved").exists()
