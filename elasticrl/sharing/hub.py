@@ -14,8 +14,10 @@ class Repository:
 
     def __init__(self, name: str, *, private: bool = False) -> None:
         self._hub = import_extra("huggingface_hub", "hub")
+        from huggingface_hub.utils import validate_repo_id
+
         try:
-            self._hub.utils.validate_repo_id(name)
+            validate_repo_id(name)
         except ValueError as error:
             raise UserError(f"'{name}' cannot name a repository. Write USER/NAME.") from error
         if not self._hub.get_token():

@@ -98,7 +98,7 @@ class Plan:
     def identity(self) -> dict[str, Any]:
         """What must stay the same for scores to be comparable."""
         return {
-            "config_name": self._file.stem,
+            "base config": repr(OmegaConf.load(self._file)),
             **{f"settings.{key}": text for key, text in self._fixed_texts().items()},
             **{f"space.{key}": dataclasses.asdict(each) for key, each in self.space.items()},
             "metric": self.metric,

@@ -35,6 +35,7 @@ class Study:
             load_if_exists=True,
         )
         if not created.trials:
+            _require_no_trials_in(folder)
             created.set_user_attr("identity", plan.identity())
         _require_same(created, plan, folder)
         if plan.start and not created.trials:
@@ -129,13 +130,21 @@ def _storage(folder: Path) -> JournalStorage:
         ) from error
 
 
+def _require_no_trials_in(folder: Path) -> None:
+    if any(folder.glob("trial-*")):
+        raise UserError(
+            f"{folder} has trials that are not in its {JOURNAL}, and new ones would resume them. "
+            "Restore that file, or start a new sweep with --dir."
+        )
+
+
 def _require_same(study: optuna.Study, plan: Plan, folder: Path) -> None:
     now = plan.identity()
     then = study.user_attrs.get("identity", now)
     if changed := [key for key in then | now if then.get(key) != now.get(key)]:
         raise UserError(
             f"The sweep in {folder} began with another {', '.join(changed)}, so its scores would "
-            "not compare. Undo the change, or start a new sweep with --dir."
+            "not compare. Undo the change, or start anew: set --dir, or delete that folder."
         )
 
 
