@@ -76,8 +76,9 @@ def _peers(args: argparse.Namespace, config: "Config", arguments: list[str]) -> 
     peers = []
     for index, share in enumerate(share_out(args.peers, allowed_cores(), gpus)):
         own = [literal(key, f"{getattr(config, key)}-{index}") for key in shared]
+        owns_terminal = index == 0 and config.dashboard and sys.stderr.isatty()
+        own += [] if owns_terminal else ["dashboard=false"]
         command = ["-m", "elasticrl.experiment", *arguments, *own]
-        owns_terminal = index == 0 and sys.stderr.isatty()
         peers.append(Child(f"peer {index}", command, share, owns_terminal=owns_terminal))
         gpu = f" and GPU {share.gpu}" if share.gpu else ""
         log.info("Starting peer %d on %d core(s)%s", index, len(share.cores), gpu)
