@@ -12,7 +12,7 @@ from elasticrl.algorithms.contract import Algorithm, Parts
 from elasticrl.algorithms.impala import Impala
 from elasticrl.algorithms.kickstarting import Teacher
 from elasticrl.algorithms.ppo import Ppo
-from elasticrl.catalog import Task, build_model, find_task
+from elasticrl.catalog import Task, build_model, find_task, users_class
 from elasticrl.config import Config
 from elasticrl.control.drq import Drq
 from elasticrl.envs.memory import gibibytes, memory_limit
@@ -120,6 +120,8 @@ def _share_lstm(model: Model, config: Config, *, load: bool) -> None:
 
 def _algorithm(config: Config, task: Task, runner: Runner, statistics: Statistics) -> Algorithm:
     parts = Parts(runner, statistics, config.num_envs)
+    if ":" in config.algorithm:
+        return users_class("algorithm", config.algorithm, Algorithm)(parts, config)
     if config.algorithm == "drq":
         source = {"name": config.env.name, "kwargs": config.env.kwargs, "tasks": config.tasks}
         return Drq(

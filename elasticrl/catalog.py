@@ -108,7 +108,9 @@ def _model_class(name: str) -> type[Model]:
     if name == "ImpalaResNet":
         return ImpalaResNet
     if ":" in name:
-        return _users_class(name)
+        found = users_class("model", name, nn.Module)
+        # A plain module gets the contract's defaults.
+        return found if issubclass(found, Model) else type(found.__name__, (found, Model), {})
     from elasticrl.nethack.models import MODELS
 
     if name not in MODELS:
@@ -120,15 +122,15 @@ def _model_class(name: str) -> type[Model]:
     return MODELS[name]
 
 
-def _users_class(name: str) -> type[Model]:
+def users_class(key: str, name: str, base: type) -> Any:
+    """The class that the setting `key` names as `package.module:Class`."""
     module, _, attribute = name.partition(":")
     try:
         found = getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
-            f"Cannot load model={name}: {error}. Check the name, and PYTHONPATH."
+            f"Cannot load {key}={name}: {error}. Check the name, and PYTHONPATH."
         ) from error
-    if not (isinstance(found, type) and issubclass(found, nn.Module)):
-        raise UserError(f"model={name} is not a class derived from torch.nn.Module.")
-    # A plain module gets the contract's defaults.
-    return found if issubclass(found, Model) else type(found.__name__, (found, Model), {})
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise UserError(f"{key}={name} is not a class derived from {base.__name__}.")
+    return found

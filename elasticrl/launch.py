@@ -35,47 +35,59 @@ log = logging.getLogger(__name__)
 
 def run_peer(config: Config, stop: StopRequest) -> bool:
     """Train until the run is finished (True) or `stop` is set (False)."""
-    with ExitStack() as stack:
-        stack.enter_context(logging_to(ScreenHandler(), config.log_fmt))
-        resources.keep_freed_memory()
-        torch.set_num_threads(1)  # so that the first weights do not depend on the machine's size
-        device = resources.choose_device(config.device)
-        resumed = checkpoints.load_newest(Path(config.savedir))
-        progress = progress_of(resumed[1]) if resumed else None
-        if progress and progress.steps >= config.total_steps:
-            log.info(
-                "The run in %s is already finished, with %s steps. To go on, raise total_steps; "
-                "to start afresh, choose another group or savedir.",
-                *(config.savedir, f"{progress.steps:,}"),
-            )
-            return True
+    resources.keep_freed_memory()
+    with logging_to(ScreenHandler(), config.log_fmt):
+        while True:
+            with ExitStack() as stack:
+                if (prepared := _prepare(stack, config, stop)) is None:
+                    return True
+                peer, assembly = prepared
+                if _take_part(stack, peer, assembly):
+                    return peer.finished
 
-        directory = RunDirectory(config)
-        directory.create()
-        stack.enter_context(logging_to(FileHandler(directory.localdir), config.log_fmt))
-        assembly = assemble(config, resumed, device)
-        if resumed and progress:
-            log.info(
-                "Resumed version %d (%d steps) from %s",
-                progress.version,
-                progress.steps,
-                resumed[0],
-            )
-        del resumed
-        peer = _make_peer(stack, assembly, directory, progress, stop)
-        if peer.join():
-            announce_savedir(peer.group, peer.accumulator, config.savedir)
-            _train(stack, peer, assembly)
-        peer.leave()
-        _say_goodbye(peer)
-        return peer.finished
+
+def _prepare(stack: ExitStack, config: Config, stop: StopRequest) -> tuple[Peer, Assembly] | None:
+    """A peer with the run's saved state, if there is any; None if that is already finished."""
+    torch.set_num_threads(1)  # so that the first weights do not depend on the machine's size
+    device = resources.choose_device(config.device)
+    resumed = checkpoints.load_newest(Path(config.savedir))
+    progress = progress_of(resumed[1]) if resumed else Progress()
+    if progress.steps >= config.total_steps:
+        log.info(
+            "The run in %s is already finished, with %s steps. To go on, raise total_steps; "
+            "to start afresh, choose another group or savedir.",
+            *(config.savedir, f"{progress.steps:,}"),
+        )
+        return None
+
+    directory = RunDirectory(config)
+    directory.create()
+    stack.enter_context(logging_to(FileHandler(directory.localdir), config.log_fmt))
+    assembly = assemble(config, resumed, device)
+    peer = _make_peer(stack, assembly, directory, stop)
+    if resumed:
+        peer.accumulator.set_progress(progress)
+        log.info("Resumed %s, at %s steps", resumed[0], f"{progress.steps:,}")
+    return peer, assembly
+
+
+def _take_part(stack: ExitStack, peer: Peer, assembly: Assembly) -> bool:
+    """False if the peer has to start again, from a checkpoint that it has not seen."""
+    if peer.join():
+        # Others may have begun the run, saved it and left, all while this peer was starting.
+        if not peer.accumulator.progress().run_id and peer.archivist.latest.exists():
+            return False
+        announce_savedir(peer.group, peer.accumulator, assembly.config.savedir)
+        _train(stack, peer, assembly)
+    peer.leave()
+    _say_goodbye(peer)
+    return True
 
 
 def _make_peer(
     stack: ExitStack,
     assembly: Assembly,
     directory: RunDirectory,
-    progress: Progress | None,
     stop: StopRequest,
 ) -> Peer:
     config, _, replica = assembly
@@ -94,8 +106,6 @@ def _make_peer(
     accumulator.set_settings(config.update_settings())
     accumulator.set_arithmetic(arithmetic_fingerprint(device))
     accumulator.set_checksum_tensors(replica.algorithm.replicated_tensors)
-    if progress:
-        accumulator.set_progress(progress)
     sinks = stack.enter_context(open_sinks(config, flags, directory))
     monitor = Monitor(replica, group, accumulator, sinks, config)
     archivist = Archivist(directory, replica, accumulator, config, flags)

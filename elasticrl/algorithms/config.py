@@ -30,7 +30,7 @@ class OptimizerConfig:
 
 @dataclass
 class ActorCriticConfig(OptimizerConfig):
-    #: `appo`, `impala` (APPO without its policy clip), `ppo` or `drq` (DrQ-v2).
+    #: `appo`, `impala` (APPO without its policy clip), `ppo`, `drq` or `package.module:Class`.
     algorithm: str = "appo"
     #: Transitions in an unroll.
     unroll_length: int = 32

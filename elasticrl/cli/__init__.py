@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_command(module: str, prog: str, argv: Sequence[str]) -> int:
     # Otherwise torch prints a C++ stack trace whenever another peer's store goes away.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin
     command = importlib.import_module(f"elasticrl.cli.{module}")
     parser = Parser(

@@ -75,7 +75,7 @@ class Config(
         for component in Config.__bases__:
             component.check(self)  # type: ignore[attr-defined]
         self.env.check()
-        if self.algorithm not in ALGORITHMS:
+        if self.algorithm not in ALGORITHMS and ":" not in self.algorithm:
             raise UserError(
                 f"algorithm must be one of {', '.join(ALGORITHMS)}, not '{self.algorithm}'."
                 + suggestion(self.algorithm, ALGORITHMS)

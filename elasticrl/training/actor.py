@@ -31,6 +31,7 @@ class Actor:
         observe: Callable[[Frame], None],
     ) -> None:
         self.batch_size = config.actor_batch_size
+        self.device = runner.device
         self.stopwatch = Stopwatch()
         self._pool = pool
         self._runner = runner

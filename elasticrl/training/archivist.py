@@ -37,7 +37,8 @@ class Archivist:
         self._accumulator = accumulator
         self._config = config
         self._flags = flags
-        self._last_attempt = time.monotonic()
+        # A new run is saved after its first update, so that peers that start late can find it.
+        self._last_attempt = time.monotonic() if self.latest.exists() else -math.inf
         self._best_metrics = {
             "best_checkpoint.tar": config.best_metric,
             "best_msdrr_checkpoint.tar": "mean_square_discounted_running_reward",
@@ -46,7 +47,8 @@ class Archivist:
 
     def save_if_due(self) -> None:
         """A failure is reported and training goes on, since space may be freed in time."""
-        if time.monotonic() - self._last_attempt >= self._config.checkpoint_interval:
+        is_due = time.monotonic() - self._last_attempt >= self._config.checkpoint_interval
+        if is_due and self._accumulator.model_version():
             try:
                 self._save()
             except OSError as error:

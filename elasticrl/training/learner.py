@@ -40,8 +40,8 @@ class Learner:
         self._non_finite_in_a_row = 0
         self._attached = Statistics()
         self._acting_thread = (
-            ThreadPoolExecutor(1, "actor", initializer=torch.set_num_threads, initargs=(1,))
-            if overlap_acting
+            ThreadPoolExecutor(1, "actor", _prepare_thread, (actor.device,))
+            if overlap_acting and actor
             else None
         )
 
@@ -113,6 +113,12 @@ class Learner:
             raise RunError(
                 f"{MOST_NON_FINITE_IN_A_ROW} gradients in a row were not finite: {cause}."
             )
+
+
+def _prepare_thread(device: torch.device) -> None:
+    torch.set_num_threads(1)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # or pinning memory would also take the first GPU
 
 
 @torch.no_grad()

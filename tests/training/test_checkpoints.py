@@ -3,11 +3,13 @@
 import errno
 import os
 import pathlib
+import shutil
 import threading
 
 import pytest
 import torch
 
+from elasticrl import launch
 from elasticrl.errors import UserError
 from elasticrl.training import checkpoints
 from elasticrl.weights import read_checkpoint
@@ -162,11 +164,19 @@ def test_a_stale_peer_leaves_a_newer_checkpoint_alone(solo, monkeypatch):
 def test_another_run_in_the_same_folder_is_not_overwritten(solo, monkeypatch):
     solo.train("total_steps=32")
     theirs = solo.checkpoint.read_bytes()
-    monkeypatch.setattr(checkpoints, "load_newest", lambda _: None)  # as if started together
+    shutil.rmtree(solo.savedir)
+    monkeypatch.setattr(launch, "announce_savedir", lambda *_: solo.checkpoint.write_bytes(theirs))
     with pytest.raises(UserError, match="Another run is saving"):
-        solo.train("total_steps=64", "local_name=second")
+        solo.train("total_steps=64", "local_name=second", "seed=2")
     assert solo.checkpoint.read_bytes() == theirs
-    assert read_checkpoint(solo.savedir / "peers/second")["learner_state"]["model_version"] == 2
+    assert read_checkpoint(solo.savedir / "peers/second")["learner_state"]["model_version"] == 1
+
+
+def test_a_run_that_came_and_went_while_a_peer_was_starting_is_resumed(solo, monkeypatch):
+    solo.train("total_steps=320")
+    answers = iter([None, checkpoints.load_newest(solo.savedir)])
+    monkeypatch.setattr(checkpoints, "load_newest", lambda _: next(answers))
+    assert solo.train("total_steps=352")[-1]["local/env_train_steps"] == 32
 
 
 def test_a_full_disk_is_named_and_loses_nothing_saved(solo, monkeypatch, capsys):

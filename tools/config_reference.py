@@ -1,0 +1,82 @@
+"""Rewrites the tables of docs/configuration.md from the config dataclasses and their comments."""
+
+import argparse
+import dataclasses
+import inspect
+import re
+import sys
+from pathlib import Path
+
+from elasticrl.config import Config
+from elasticrl.envs.config import EnvConfig
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "configuration.md"
+MARKER = "<!-- tools/config_reference.py writes everything below. -->\n"
+TITLES = {
+    "ReportingConfig": "Names, folders and logs",
+    "ClusterConfig": "The group",
+    "PeerConfig": "The peer",
+    "EnvConfig": "The environment",
+    "CheckpointConfig": "Checkpoints",
+    "OptimizerConfig": "The optimizer",
+    "ActorCriticConfig": "IMPALA, APPO and PPO",
+    "PpoConfig": "PPO alone",
+    "ModelConfig": "The model",
+    "WarmStartConfig": "Starting from weights",
+    "NetHackConfig": "NetHack",
+    "CloningConfig": "Cloning",
+    "DatasetConfig": "Recorded games",
+    "TaskListConfig": "Lists of tasks",
+    "DrqModelConfig": "DrQ-v2's networks",
+    "DrqConfig": "DrQ-v2",
+    "ReplayConfig": "Replay",
+    "UnusedConfig": "Accepted for hihack's sake",
+}
+
+
+def spelled(value: object) -> str:
+    return (
+        {None: "null", True: "true", False: "false"}[value]
+        if value is None or isinstance(value, bool)
+        else str(value)
+    )
+
+
+def rows(component: type) -> list[str]:
+    prefix = "env." if component is EnvConfig else ""
+    defaults = dataclasses.asdict(component())
+    documented = re.findall(r"((?:^    #:.*\n)*)^    (\w+): ", inspect.getsource(component), re.M)
+    lines = []
+    for comment, key in documented:
+        if key == "env":
+            continue
+        if not comment:
+            sys.exit(f"{component.__name__}.{key} has no #: comment.")
+        meaning = " ".join(comment.replace("#:", "").split()).replace("|", r"\|")
+        lines.append(f"| `{prefix}{key}` | `{spelled(defaults[key])}` | {meaning} |")
+    return lines
+
+
+def reference() -> str:
+    components = [each for each in (*Config.__mro__[:-1], EnvConfig) if rows(each)]
+    return "".join(
+        f"\n## {TITLES[each.__name__]}\n\n| Key | Default | Meaning |\n|---|---|---|\n"
+        + "\n".join(rows(each))
+        + "\n"
+        for each in sorted(components, key=lambda each: list(TITLES).index(each.__name__))
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="only fail if the page is stale")
+    page = PAGE.read_text()
+    fresh = page.partition(MARKER)[0] + MARKER + reference()
+    if not parser.parse_args().check:
+        PAGE.write_text(fresh)
+    elif fresh != page:
+        sys.exit(f"{PAGE.name} is stale: run python tools/config_reference.py")
+
+
+if __name__ == "__main__":
+    main()
