@@ -16,8 +16,8 @@ def model_card(config: Config, described: dict[str, Any], license_id: str | None
     parts = [
         f"---\n{yaml.safe_dump(_metadata(config, described, license_id), sort_keys=False)}---",
         f"# {_method(config)} on {_code(name)}",
-        f"A {_code(config.model)} policy with {described['parameters']:,} parameters, trained for "
-        f"{described['progress']['steps']:,} steps, and exported by elasticrl "
+        f"A policy ({_code(f'model={config.model}')}) of {described['parameters']:,} parameters, "
+        f"trained for {described['progress']['steps']:,} steps and exported by elasticrl "
         f"{described['elasticrl_version']}.",
     ]
     if config.use_kickstarting or config.warmstart_from_path or config.pt_lstm_hs:

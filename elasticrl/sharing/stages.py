@@ -35,6 +35,7 @@ _HEADLESS_PYGAME = (
 def open_stage(agent: Agent) -> Iterator[Any]:
     """A plain environment that draws `rgb_array` frames, and plays as the agent's own does."""
     name = agent.config.env.name
+    env: Any
     if is_atari(name):
         env = _AtariInColour(agent)
     elif name in TASK_NAMES or name.startswith("MiniHack-"):

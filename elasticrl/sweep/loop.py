@@ -80,6 +80,7 @@ class Sweep:
                     self._running[slot] = running
 
     def _start(self, trial: Trial, share: Share, resumed: bool) -> Running | None:
+        self._plan.require_same_base()
         values = self._study.values_of(trial)
         log.info(
             "Trial %d %s: %s", trial.number, "resumes" if resumed else "starts", in_brief(values)

@@ -19,6 +19,7 @@ from elasticrl.sweep.space import Dimension, as_overrides, read_dimension
 
 #: What keeps the trials apart.
 OWN_KEYS = ("savedir", "localdir", "group", "connect", "min_peers")
+_UNREADABLE = (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException)
 
 
 @dataclass
@@ -81,6 +82,7 @@ class Plan:
         self._file = find_config_file(sweep.config_name, sweep.config_path)
         self._check_keys()
         base = self._possible_config()
+        self._base_values = self._read_base()
         steps = self.space.get("total_steps")
         self.most_steps = max(map(float, steps.extremes())) if steps else base.total_steps
 
@@ -98,13 +100,27 @@ class Plan:
     def identity(self) -> dict[str, Any]:
         """What must stay the same for scores to be comparable."""
         return {
-            "base config": repr(OmegaConf.load(self._file)),
+            "base config": self._base_values,
             **{f"settings.{key}": text for key, text in self._fixed_texts().items()},
             **{f"space.{key}": dataclasses.asdict(each) for key, each in self.space.items()},
             "metric": self.metric,
             "direction": self.sweep.direction,
             "score_over": self.sweep.score_over,
         }
+
+    def require_same_base(self) -> None:
+        """Each trial reads the base config for itself, so an edit would reach only later ones."""
+        if self._read_base() != self._base_values:
+            raise UserError(
+                f"{self._file} changed during the sweep, so scores would not compare. "
+                "Undo the change, and the same command goes on."
+            )
+
+    def _read_base(self) -> str | None:
+        try:
+            return repr(OmegaConf.load(self._file))
+        except _UNREADABLE:
+            return None
 
     def _fixed_texts(self) -> dict[str, str]:
         return {word.partition("=")[0].lstrip("+"): word.partition("=")[2] for word in self.fixed}
@@ -141,7 +157,7 @@ def read_plan(file: Path, overrides: Sequence[str] = (), **changes: Any) -> Plan
     """`changes` that are not None replace the file's own keys."""
     try:
         written = OmegaConf.to_container(OmegaConf.load(file))
-    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+    except _UNREADABLE as error:
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())
         raise UserError(f"Cannot read {file}: {cause}.") from error
     if not isinstance(written, dict):
@@ -158,7 +174,7 @@ def read_plan(file: Path, overrides: Sequence[str] = (), **changes: Any) -> Plan
 
 def _dotted(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """`env: {name: X}` may stand for `env.name: X`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
         is_group = key in ("env", "env.kwargs") and isinstance(value, dict)

@@ -33,6 +33,7 @@ def exported(tmp_path):
     return export(untrained(tmp_path), tmp_path / "policy")
 
 
+@pytest.mark.slow
 def test_a_trained_policy_loads_wherever_a_checkpoint_does(solo, tmp_path, capsys):
     solo.train("total_steps=200", "use_lstm=true", "normalize_observations=true", "hidden_size=8")
     weights = solo.state()["model"]

@@ -43,6 +43,7 @@ def test_the_filmed_episode_is_the_one_that_is_scored(tmp_path, settings):
     assert frames[0].std() > 5, "the picture is blank"
 
 
+@pytest.mark.slow
 def test_the_colour_twin_plays_the_same_atari_game(tmp_path):
     """Sticky actions and random starts must be drawn alike in both."""
     agent = load_agent(untrained(tmp_path, "env.name=ALE/Breakout-v5"))

@@ -61,6 +61,7 @@ def test_a_push_is_one_commit_of_the_exports_own_files(hub, python):
     assert "'a/b/c' cannot name a repository" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_refused_token_is_explained_and_not_shown(hub, python):
     done = python("-c", PUSH, "lab/new", token="hf_wrong")
     (line,) = done.stderr.splitlines()
@@ -70,6 +71,7 @@ def test_a_refused_token_is_explained_and_not_shown(hub, python):
     assert "hf_wrong" not in line
 
 
+@pytest.mark.slow
 def test_a_hub_that_is_down_is_explained(hub, python):
     hub.shutdown()
     hub.server_close()

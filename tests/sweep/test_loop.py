@@ -3,6 +3,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from optuna.trial import TrialState
 
 from elasticrl.errors import RunError, UserError
 from elasticrl.sweep import process
@@ -149,3 +150,28 @@ def test_trials_without_their_journal_are_not_taken_over(tmp_path):
     (tmp_path / "trial-000").mkdir()
     with pytest.raises(UserError, match="would resume them"), open_study(plan_of(), tmp_path):
         pass
+
+
+def test_a_base_config_that_is_edited_ends_the_sweep(tmp_path):
+    (base := tmp_path / "debug.yaml").write_text("discounting: 0.9")
+    plan = plan_of(config_path=str(tmp_path))
+    base.write_text("discounting: 0.9  # only a comment")
+    plan.require_same_base()
+    base.write_text("discounting: 0.8")
+    with open_study(plan, tmp_path) as study, pytest.raises(UserError, match="changed during"):
+        Sweep(plan, study, tmp_path, StopWhen(), SCRIPTED_PEER).run()
+    with pytest.raises(UserError, match="another base config"):
+        read_trials(plan_of(config_path=str(tmp_path)), tmp_path)
+
+
+def test_the_starting_point_is_never_pruned(tmp_path):
+    keys = {"start": {X: -1, DOES: "finish"}, "prune_after_trials": 1}
+    plan = plan_of(**keys)
+    with open_study(plan, tmp_path) as study:
+        study.ask()
+        better = study.ask()
+        for rung in range(1, 11):
+            better.report(5, rung)
+        study.tell(better, TrialState.COMPLETE, 5, steps=1000, seconds=1)
+    stop = StopWhen(lambda: read_trials(plan, tmp_path)[0].last_step)
+    assert states(sweep(tmp_path, stop=stop, trials=2, **keys)) == ["unfinished", "complete"]
