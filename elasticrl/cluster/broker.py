@@ -33,11 +33,11 @@ class Broker:
     def set_name(self, name: str) -> None:
         self.name = name
 
-    def listen(self, address: str, *, hold_back: bool = True) -> None:
+    def listen(self, address: str, *, hold_back: bool | None = None) -> None:
         """Start serving. Port 0 picks a free port, and `address` then says which.
 
         For its first moments a broker lets no one found a group, in case it replaces one whose
-        peers are still training. Pass `hold_back=False` if it cannot; port 0 implies that.
+        peers are still training. By default it holds back so unless the port is 0.
         """
         if self._thread is not None:
             raise RuntimeError(f"This broker has already listened at {self.address}.")
@@ -56,7 +56,7 @@ class Broker:
                 "machine, or 0.0.0.0 for all of them, and a port above 1023."
             ) from None
         self.address = format_address(*store.address)
-        settles_at = _HOLD_BACK if hold_back and port != 0 else 0.0
+        settles_at = _HOLD_BACK if (port != 0 if hold_back is None else hold_back) else 0.0
         directory = Directory(store, signer)
         directory.post(GREETING_KEY, Greeting(0.0, not settles_at, is_wildcard(store.address[0])))
         self._thread = spawn("broker", lambda: self._serve(store, directory, settles_at))

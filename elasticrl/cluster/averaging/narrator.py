@@ -11,15 +11,16 @@ logger = logging.getLogger(__name__)
 
 _REPEAT_AFTER = 60.0
 #: Seconds below which a slow gradient is more likely the scheduler's doing.
-_NOTICEABLE = 0.02
+_NOTICEABLE = 0.1
 #: Slow gradients in a row that make a slow peer.
-_STRIKES = 3
+_STRIKES = 4
 _HUNG_AFTER = 10.0
 
 
 class Narrator:
     def __init__(self) -> None:
         self._leader: Card | None = None
+        self._told_of_drift = False
         self._said: dict[tuple[str, str], float] = {}
         self._slow_paces: dict[Card, set[float]] = {}
         self._away_since: dict[Card, float] = {}
@@ -31,6 +32,23 @@ class Narrator:
             self._said = {key: at for key, at in self._said.items() if now - at < _REPEAT_AFTER}
             self._said[message, subject] = now
             logger.warning(message, subject, *args)
+
+    def interrupted(self, contributions: int) -> None:
+        if contributions:
+            logger.warning(
+                "A failure cut short an update with %d of this peer's gradients; "
+                "they count only if it reached another peer",
+                contributions,
+            )
+
+    def drifts(self, interval: int) -> None:
+        if not self._told_of_drift:
+            self._told_of_drift = True
+            logger.info(
+                "This peer's arithmetic differs from the leader's, so it takes the leader's "
+                "state every %d updates (resync_interval)",
+                interval,
+            )
 
     def tell(self, members: Sequence[Card], table: Sequence[Report], decision: Decision) -> None:
         leader, rules = members[decision.leader], table[decision.leader].rules

@@ -104,7 +104,7 @@ class Outbox:
         return first.flat
 
     def settle(self, report: Report) -> None:
-        """Forget the counts that an update has made known."""
+        """Forget the counts that go into an update. Like parcels, they are sent at most once."""
         self.stale -= report.stale
         self.non_finite -= report.non_finite
         self.skipped = False

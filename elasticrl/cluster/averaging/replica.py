@@ -25,7 +25,7 @@ from elasticrl.cluster.membership.epoch import Rest
 from elasticrl.cluster.membership.notices import Card, View
 from elasticrl.cluster.membership.pulse import Pulse
 from elasticrl.cluster.net.codec import pack, unpack
-from elasticrl.cluster.net.transport import Mesh
+from elasticrl.cluster.net.transport import LinkError, Mesh
 from elasticrl.cluster.progress import Progress
 from elasticrl.errors import UserError
 
@@ -90,13 +90,15 @@ class Replica:
             payloads = b"".join(parcel.payloads for parcel in parcels)
             update, after = record(self.inbox.head, self.members, table, taken, payloads)
             flat = self.outbox.share_of_mean(parcels, update.samples)
-            self._receive(Delivery(update, after, flat.views, flat), table[0])
+            self.outbox.settle(table[0])
+            self._receive(Delivery(update, after, flat.views, flat))
 
     def commit_whole(self, offer: Offer, grads: list[torch.Tensor], payload: bytes) -> None:
         """`commit_alone` for one contribution that is the whole batch: nothing is copied."""
         table = [self.outbox.report((offer,))]
         update, after = record(self.inbox.head, self.members, table, [(0, 0)], payload)
-        self._receive(Delivery(update, after, grads, None), table[0])
+        self.outbox.settle(table[0])
+        self._receive(Delivery(update, after, grads, None))
 
     # For the background thread.
 
@@ -147,13 +149,19 @@ class Replica:
         with self.lock:
             state, buffers = self.outbox.state, self.outbox.buffers
             parcels = self.outbox.take([i for r, i in decision.batch.taken if r == self._rank])
+            if decision.batch.taken:
+                self.outbox.settle(table[self._rank])
             self._obey(table, decision)
-        if decision.sender is not None:
-            self._move_state(state, table[decision.sender].state_bytes, decision.sender, mesh)
-        if size := table[decision.leader].buffer_bytes:
-            self._move_buffers(buffers, size, decision.leader, mesh)
-        if decision.batch.taken:
-            self._commit(table, decision, parcels, mesh)
+        try:
+            if decision.sender is not None:
+                self._move_state(state, table[decision.sender].state_bytes, decision.sender, mesh)
+            if size := table[decision.leader].buffer_bytes:
+                self._move_buffers(buffers, size, decision.leader, mesh)
+            if decision.batch.taken:
+                self._commit(table, decision, parcels, mesh)
+        except LinkError:
+            self.narrator.interrupted(sum(parcel.offer.number for parcel in parcels))
+            raise
         self._pulse.news.set()
 
     def rest(self) -> Rest:
@@ -209,6 +217,8 @@ class Replica:
         )
         self._patience = batch.patience
         self.narrator.tell(self.members, table, decision)
+        if self.arithmetic != table[decision.leader].arithmetic:
+            self.narrator.drifts(self.resync_interval)
 
     def _move_state(self, state: Snapshot | None, size: int, sender: int, mesh: Mesh) -> None:
         state = state if sender == self._rank else None
@@ -239,14 +249,12 @@ class Replica:
         self._gradients.all_reduce(flat, mesh)
         with self.lock:
             self._reducing = False
-            delivery = Delivery(update, after, flat.views, flat, decision.audited)
-            self._receive(delivery, table[self._rank])
+            self._receive(Delivery(update, after, flat.views, flat, decision.audited))
             drifted = after.version - self.standing.fetched_at >= self.resync_interval
             if drifted and self.arithmetic != table[decision.leader].arithmetic:
                 self.standing.resync()
 
-    def _receive(self, delivery: Delivery, own: Report) -> None:
-        self.outbox.settle(own)
+    def _receive(self, delivery: Delivery) -> None:
         self.last_samples, self._group_version = delivery.update.samples, delivery.update.version
         if not self.standing.holds:
             self.inbox.keep(delivery)

@@ -119,4 +119,4 @@ class Board:
                 known[value] = Notice.from_plain(unpack(message)) if message else None
             return known[value]
 
-        return Line(lambda: Store.connect(card.address, 1.0), read, interval, self.notify)
+        return Line(lambda: Store.connect(card.address, 0.6), read, interval, self.notify)

@@ -47,10 +47,10 @@ class Builder:
             # Gloo would not say which address is at fault.
             for card in members:
                 try:
-                    probe(card.address, min(timeout / 2, 2.0))
+                    probe(card.address, min(timeout / 2, 2.5))
                 except LinkError as error:
                     raise LinkError(f"{me.name} cannot connect to {card.name}: {error}") from None
-            self._store = Store.connect(members[0].address, timeout)
+            self._store = Store.connect(members[0].address, min(timeout, 5.0))
             mesh = Mesh(members.index(me), len(members), me.host, timeout, self._post, self._fetch)
         except Exception as error:
             self.abandon(str(error))

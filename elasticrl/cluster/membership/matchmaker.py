@@ -30,11 +30,14 @@ class Matchmaker:
         self._absent: dict[str, Card] = {}
         self._others: list[Notice] = []
         self._dead: set[str] = set()
+        # As a guest.
         self._target: Notice | None = None
-        self._attempt = self._failures = 0
-        self._failed_view: View | None = None
         self._taken_plan: str | None = None
-        self._answered: set[tuple[str, Ask | None]] = set()
+        self._failures = 0
+        self._failed_view: View | None = None
+        # As a host.
+        self._guests: list[Notice] = []
+        self._invited_at = 0.0
         self._retry_at = 0.0
         self._entered = self._reminded = time.monotonic()
 
@@ -44,7 +47,7 @@ class Matchmaker:
         present = {self._board.card.id, *(card.id for card in (new.members if new else ()))}
         absent = [card for card in known.values() if card.id not in present]
         self._absent = {card.id: card for card in absent[-_REMEMBERED:]}
-        self._target, self._others = None, []
+        self._target, self._others, self._guests = None, [], []
         self._entered = self._reminded = time.monotonic()
         if new is not None and len(new.members) > 1:
             self._failures, self._retry_at = 0, 0.0
@@ -105,30 +108,48 @@ class Matchmaker:
         """Ask to join a greater group, or invite lesser ones. Returns a plan to connect to."""
         me = self._board.notice
         target = rules.group_to_join(me, self._others)
+        self._guests = []
         if target is not None and time.monotonic() >= self._retry_at:
             return self._ask(target)
         self._target = None
         self._board.post(ask=None)
         if me.is_outside:
             return None
-        self._answered &= {(other.card.id, other.ask) for other in self._others}
-        askers = [n for n in self._others if (n.card.id, n.ask) not in self._answered]
-        guests = rules.guests_to_invite(me, askers)
-        self._answered |= {(guest.card.id, guest.ask) for guest in guests}
-        cards = tuple(card for guest in guests for card in guest.party)
-        return View(create_uid(), me.party + cards) if guests else None
+        asks = {other.ask.id for other in self._others if other.ask}
+        declined = {ask: why for ask, why in me.declined.items() if ask in asks}
+        self._board.post(declined=declined)
+        askers = [other for other in self._others if other.ask and other.ask.id not in declined]
+        self._guests, self._invited_at = rules.guests_to_invite(me, askers), time.monotonic()
+        cards = tuple(card for guest in self._guests for card in guest.party)
+        return View(create_uid(), me.party + cards) if cards else None
 
     def withdrawn(self, plan: View) -> str | None:
-        """Why the host has given up the plan that this party is connecting to, if it has."""
-        if self._target is None or plan.id != self._taken_plan:
-            return None
-        sighting = self._board.sighting(self._target.card)
-        host = sighting.notice
-        if host is None:
-            return f"{self._target.card.name} is gone" if sighting.dead else None
-        if plan in (host.plan, host.view):
-            return None
-        return host.failure[1] if host.failure and host.failure[0] == plan.id else "it changed"
+        """Why another party has given up the plan that this one is connecting to, if one has."""
+        board = self._board
+        partners = [self._target] if self._target else self._guests
+        board.watch((partner.card for partner in partners), 0.05)
+        for partner in partners:
+            sighting, name = board.sighting(partner.card), partner.card.name
+            now = sighting.notice
+            if sighting.dead:
+                return f"{board.card.name} cannot connect to {name}: {sighting.error}"
+            if now is None or sighting.time < self._invited_at or plan in (now.plan, now.view):
+                continue
+            if self._target or now.ask != partner.ask:
+                ask = board.notice.ask
+                return now.declined.get(ask.id if ask else "", f"{name} has given up the plan")
+        return None
+
+    def decline(self, reason: str) -> None:
+        """Tell any guests that their plan is off; they may not even have seen it yet."""
+        asks = {guest.ask.id: reason for guest in self._guests if guest.ask}
+        self._board.post(plan=None, declined={**self._board.notice.declined, **asks})
+        self._guests = []
+
+    def postpone(self) -> None:
+        """Put a join aside, without blame, because members of this party are leaving."""
+        self._target, self._guests = None, []
+        self._board.post(ask=None)
 
     def failed(self, reason: str) -> None:
         """Back off after a failed attempt to join."""
@@ -137,7 +158,6 @@ class Matchmaker:
         me, view, self._target = self._board.notice, self._target.view, None
         self._failures = self._failures + 1 if view == self._failed_view else 1
         self._failed_view = view
-        self._attempt += 1
         self._board.post(ask=None)
         if not me.since and self._failures >= _ATTEMPTS:
             raise UserError(
@@ -150,22 +170,21 @@ class Matchmaker:
         logger.warning("Could not join the group (%s); trying again in %g s", reason, pause)
 
     def _ask(self, target: Notice) -> View | None:
-        board = self._board
-        if self._target is None or self._target.card != target.card:
-            self._attempt += 1
-            board.notify()
-        self._target = target
-        sighting = board.sighting(target.card)
-        silent_for = time.monotonic() - max(sighting.time, self._retry_at)
-        if silent_for > board.timeout:
+        board, self._target = self._board, target
+        sighting, ask = board.sighting(target.card), board.notice.ask
+        host, party = sighting.notice, set(board.notice.party)
+        if time.monotonic() - max(sighting.time, self._retry_at) > board.timeout:
             address = format_address(*target.card.address)
             cause = sighting.error or f"{address} does not answer"
             self.failed(f"{board.card.name} cannot connect to {target.card.name}: {cause}")
-        elif sighting.notice is not None:
-            plan, asked = sighting.notice.plan, board.notice.ask
-            board.post(ask=Ask(target.card.id, self._attempt, self._failures > 0))
-            party = board.notice.party
-            if asked and plan and plan.id != self._taken_plan and set(party) <= set(plan.members):
-                self._taken_plan = plan.id
-                return plan
+        elif host is None:
+            return None
+        elif ask is None or ask.head_id != host.card.id:
+            board.post(ask=Ask(host.card.id, create_uid(), self._failures))
+            board.notify()
+        elif ask.id in host.declined:
+            self.failed(host.declined[ask.id])
+        elif (plan := host.plan) and plan.id != self._taken_plan and party <= set(plan.members):
+            self._taken_plan = plan.id
+            return plan
         return None

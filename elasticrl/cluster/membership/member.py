@@ -140,6 +140,7 @@ class Member:
         """As the head: a plan that lets leavers go, or else one that brings parties together."""
         view, table = self._epoch.view, self._table
         if table and (staying := rules.without_leavers(view, self._plan, table)):
+            self._matchmaker.postpone()
             return View(create_uid(), staying)
         if self._plan is not None:
             if self._builder and (reason := self._matchmaker.withdrawn(self._plan)):
@@ -156,10 +157,9 @@ class Member:
             case Move.PREPARE:
                 self._prepare(table[0].proposal)
             case Move.ABANDON:
-                assert plan is not None
                 reason = next(row.failure for row in table if row.failure)
                 logger.info("A change of members fell through: %s", reason)
-                self._board.post(failure=(plan.id, reason))
+                self._matchmaker.decline(reason)
                 self._prepare(None)
                 self._matchmaker.failed(reason)
             case Move.SWITCH if self._builder is not None:

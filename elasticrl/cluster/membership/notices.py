@@ -53,9 +53,10 @@ class Ask(NamedTuple):
     """A request to join, for the asker and all of its view."""
 
     head_id: str
-    attempt: int
-    #: The last attempt failed.
-    troubled: bool = False
+    #: New for each attempt.
+    id: str
+    #: Attempts that have just failed.
+    failures: int = 0
 
 
 class Notice(NamedTuple):
@@ -73,8 +74,8 @@ class Notice(NamedTuple):
     ask: Ask | None = None
     #: The view that the peer is connecting to while it trains on.
     plan: View | None = None
-    #: The id of the last plan that failed, and why.
-    failure: tuple[str, str] | None = None
+    #: From a head: the asks whose plans fell through, as `Ask.id`, and why.
+    declined: Mapping[str, str] = MappingProxyType({})
     #: While recovering: the ids of the survivors that it has heard from, once it knows them all.
     reach: tuple[str, ...] | None = None
     is_leader: bool = False
@@ -95,7 +96,7 @@ class Notice(NamedTuple):
         return self.view.members if self.view else (self.card,)
 
     def to_plain(self) -> dict[str, Any]:
-        return self._asdict() | {"terms": dict(self.terms), "info": dict(self.info)}
+        return {k: dict(v) if isinstance(v, Mapping) else v for k, v in self._asdict().items()}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Notice":
@@ -106,6 +107,5 @@ class Notice(NamedTuple):
             view=View.from_plain(raw.view),
             ask=raw.ask and Ask(*raw.ask),
             plan=View.from_plain(raw.plan),
-            failure=raw.failure and (raw.failure[0], raw.failure[1]),
             reach=None if raw.reach is None else tuple(raw.reach),
         )

@@ -70,17 +70,17 @@ def founding_step(me: Notice, others: Sequence[Notice]) -> Phase:
 
 
 def guests_to_invite(me: Notice, askers: Sequence[Notice]) -> list[Notice]:
-    """All parties that are untroubled; or else one other, so that it can spoil no one's join."""
+    """All who ask for the first time; or else one other, alone, so that it can spoil no join."""
     seated = {card.id for card in me.party}
     guests = []
     asks = [(n.ask, n) for n in askers if n.ask and n.ask.head_id == me.card.id]
-    for ask, asker in sorted(asks, key=lambda pair: (pair[0].troubled, pair[0].attempt)):
+    for ask, asker in sorted(asks, key=lambda pair: pair[0].failures):
         party = {card.id for card in asker.party}
         if not seated.isdisjoint(party):
             continue
         if any(objection(asker, other) for other in (me, *guests)):
             continue
-        if ask.troubled:
+        if ask.failures:
             return guests or [asker]
         guests.append(asker)
         seated |= party

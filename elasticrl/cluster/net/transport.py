@@ -88,9 +88,7 @@ class Store:
     def connect(cls, address: Address, timeout: float) -> "Store":
         local, remote = probe(address, timeout)
         with _link_errors():
-            # The timeout only bounds retries, should the store have died since the probe.
-            store = dist.TCPStore(remote, address[1], timeout=timedelta(milliseconds=200))
-            store.set_timeout(timedelta(seconds=timeout))
+            store = dist.TCPStore(remote, address[1], timeout=timedelta(seconds=timeout))
         return cls(store, address, local)
 
     def read(self, key: str) -> bytes | None:
