@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import psutil
@@ -66,10 +67,12 @@ def test_a_killed_peer_and_broker_come_back_and_ctrl_c_saves(lab):
     until_two_train(lab, train, but=[victim])
 
     family = supervisor.children(recursive=True)
-    assert not lab.checkpoint.exists()
     train.send(signal.SIGINT, whole_group=True)
-    assert train.wait().count("Restarting") == 2
-    assert lab.checkpoint.exists()
+    output = train.wait()
+    assert output.count("Restarting") == 2
+    saved = re.findall(r"Saved version \d+ \((\d+) steps", output)
+    reached = re.findall(r"Left on \w+ at (\d+) steps", output.replace(",", ""))
+    assert max(map(int, saved)) == max(map(int, reached))
     assert not alive(family)
 
 

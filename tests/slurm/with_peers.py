@@ -91,8 +91,9 @@ def a_whole_run_with_its_broker_as_a_job(site, folder):
     site.preempt(node)  # both at once, so the run goes on only if they saved
     for task in tasks:
         until_training(folder, task, restarts=1)
-    for file in folder.glob("slurm/peer-*.out"):
-        assert "Resumed version" in file.read_text()
+    output = "".join(file.read_text() for file in folder.glob("slurm/peer-*.out"))
+    reached = max(map(int, re.findall(r"Left on SIGTERM at (\d+)", output.replace(",", ""))))
+    assert re.findall(r"Resumed version \d+ \((\d+) steps", output) == [str(reached)] * 2
 
     site.preempt(brokers_node)
     until(lambda: not address.exists(), "the broker to leave")
