@@ -6,8 +6,8 @@ total_steps: 5_000_000
 log_interval: 2
 
 num_actor_cpus: 2
-num_actor_batches: 2
-actor_batch_size: 64
+num_actor_batches: 1  # a call of the model costs more than overlapping would save
+actor_batch_size: 128
 batch_size: 64
 virtual_batch_size: 64
 unroll_length: 32

@@ -5,6 +5,7 @@ model: auto
 total_steps: 1_000_000
 log_interval: 5
 
+num_actor_cpus: 2
 num_actor_batches: 2
 actor_batch_size: 16
 batch_size: 32

@@ -12,9 +12,11 @@ from elasticrl.models.config import ModelConfig
 from elasticrl.models.contract import Model, Policy, State, Tensors
 from elasticrl.models.cores import EpisodicLSTM
 from elasticrl.models.distributions import Gaussian, distribution_for
-from elasticrl.models.encoders import NatureCNN, Numbers, encoder_for, orthogonal
+from elasticrl.models.encoders import Numbers, encoder_for
+from elasticrl.models.initial import orthogonal
 from elasticrl.models.mlp import TanhMlp, affine
 from elasticrl.models.native import runs_fast
+from elasticrl.models.nature import NatureCNN
 from elasticrl.models.normalising import ObservationNormaliser
 from elasticrl.models.paths import FastPath, PlainPath
 
@@ -88,6 +90,7 @@ class AutoModel(Model):
         self, path: PlainPath, policy: Layer, baseline: Layer, inputs: Tensors, state: State
     ) -> tuple[Tensors, State]:
         done = inputs["done"]
+        path.begin_frames(done.numel())
         features = self.trunk.forward(inputs, path)
         if self.core is not None:
             features, state = self.core.unroll(features.view(*done.shape, -1), done, state)

@@ -1,29 +1,16 @@
 """Generic encoders: each maps one observation array `[N, ...]` to features `[N, width]`."""
 
 import math
-import sys
-from typing import TypeVar
 
 import numpy as np
-import torch
 from gymnasium import spaces
 from torch import Tensor, nn
-from torch.nn import functional
 
 from elasticrl.errors import UserError
-from elasticrl.models.paths import FastPath, PlainPath
+from elasticrl.models.nature import SMALLEST_SIDE, NatureCNN
 
-SMALLEST_IMAGE_SIDE = 36  # what the Nature CNN's strides need
 MOST_SYMBOLS = 8192
 SYMBOL_WIDTH = 8
-Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
-
-
-def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
-    nn.init.orthogonal_(layer.weight, gain)
-    assert layer.bias is not None
-    nn.init.zeros_(layer.bias)
-    return layer
 
 
 class Numbers(nn.Module):
@@ -52,53 +39,6 @@ class Symbols(nn.Module):
         return self.table(symbols.long() - self.first).reshape(len(symbols), self.width)
 
 
-class NatureCNN(nn.Module):
-    """The network of Mnih et al. (2015), for images with their channels first or last, or none."""
-
-    width = 512
-
-    def __init__(self, space: spaces.Box) -> None:
-        super().__init__()
-        self.channels_last = len(space.shape) == 3 and space.shape[2] < space.shape[0]
-        self.scale = 1 / 255 if space.dtype == np.uint8 else 1.0
-        blank = self._channels_first(torch.zeros(1, *space.shape))
-        self.first = orthogonal(nn.Conv2d(blank.shape[1], 32, 8, stride=4))
-        self.rest = nn.Sequential(
-            nn.ReLU(inplace=True),
-            orthogonal(nn.Conv2d(32, 64, 4, stride=2)),
-            nn.ReLU(inplace=True),
-            orthogonal(nn.Conv2d(64, 64, 3)),
-            nn.ReLU(inplace=True),
-        )
-        self.linear = orthogonal(nn.Linear(self.rest(self.first(blank)).numel(), self.width))
-
-    def forward(self, pixels: Tensor, path: PlainPath) -> Tensor:
-        image = self._channels_first(pixels)
-        if isinstance(path, FastPath):
-            weight = path.once(self, lambda: self.first.weight * self.scale)
-            maps = functional.conv2d(_interleaved(image).float(), weight, self.first.bias, stride=4)
-        else:
-            maps = self.first(image.float() * self.scale)
-        features = self.rest(maps).permute(0, 2, 3, 1).flatten(1)
-        return path.linear(features, self.linear.weight, self.linear.bias).relu()
-
-    def _channels_first(self, pixels: Tensor) -> Tensor:
-        if pixels.dim() == 3:
-            return pixels.unsqueeze(1)
-        return pixels.permute(0, 3, 1, 2) if self.channels_last else pixels
-
-
-def _interleaved(image: Tensor) -> Tensor:
-    """With the channels last in memory, where convolutions are fastest."""
-    if image.dtype != torch.uint8 or image.shape[1] != 4 or sys.byteorder != "little":
-        return image.contiguous(memory_format=torch.channels_last)
-    # Four stacked frames make a word a pixel, which is much quicker than moving single bytes.
-    words = image[:, 0].int()
-    for channel in range(1, 4):
-        words |= image[:, channel].int() << 8 * channel
-    return words.contiguous()[..., None].view(torch.uint8).permute(0, 3, 1, 2)
-
-
 def encoder_for(key: str, space: spaces.Space) -> Numbers | Symbols | NatureCNN:
     if isinstance(space, spaces.Discrete):
         return Symbols(int(space.start), int(space.n), cells=1)
@@ -106,7 +46,7 @@ def encoder_for(key: str, space: spaces.Space) -> Numbers | Symbols | NatureCNN:
         return Numbers(space)
     if not isinstance(space, spaces.Box):
         raise UserError(f"model=auto cannot read the observation '{key}', which is a {space}.")
-    if len(space.shape) in (2, 3) and sorted(space.shape)[-2] >= SMALLEST_IMAGE_SIDE:
+    if len(space.shape) in (2, 3) and sorted(space.shape)[-2] >= SMALLEST_SIDE:
         return NatureCNN(space)
     if len(space.shape) == 2 and np.issubdtype(space.dtype, np.integer):
         first, last = int(space.low.min()), int(space.high.max())

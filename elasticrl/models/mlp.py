@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from elasticrl.models.encoders import orthogonal
+from elasticrl.models.initial import orthogonal
 
 
 class TanhMlp(nn.ModuleList):

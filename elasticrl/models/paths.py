@@ -11,10 +11,15 @@ from elasticrl.models.dense import Dense, Product
 from elasticrl.models.rows import Rows, WindowMemo
 
 Value = TypeVar("Value")
+#: After this many frames, acting forgets the results that it has kept, to bound its memory.
+REMEMBERED_FRAMES = 2048
 
 
 class PlainPath:
     """Runs layers as they are."""
+
+    def begin_frames(self, count: int) -> None:
+        """Call before each pass: results kept from earlier ones may be freed here."""
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return functional.linear(x, weight, bias)
@@ -35,6 +40,7 @@ class FastPath(PlainPath):
         self.reused = reused
         self._derived: dict[Hashable, Any] = {}
         self._memos: dict[Hashable, WindowMemo] = {}
+        self._frames = 0
 
     def once(self, key: Hashable, derive: Callable[[], Value]) -> Value:
         """Something that depends on the weights alone."""
@@ -64,9 +70,15 @@ class FastPath(PlainPath):
         return Rows(table, index.reshape(-1))
 
     def convolve(
-        self, key: Hashable, maps: Rows, kernel: Callable[[], tuple[Tensor, Tensor]], stride: int
+        self,
+        key: Hashable,
+        maps: Rows,
+        kernel: Callable[[], tuple[Tensor, Tensor]],
+        stride: int,
+        *,
+        relu: bool = False,
     ) -> Rows:
-        """An unpadded convolution and an ELU, computed once for each distinct patch.
+        """An unpadded convolution and an ELU or a ReLU, computed once for each distinct patch.
 
         `maps` has an index `[N, H, W]` and a channel to each column of its table. `kernel` gives
         the weight `[out, in, height, width]` and the bias.
@@ -78,12 +90,18 @@ class FastPath(PlainPath):
             return self.dense(weight.permute(0, 2, 3, 1).flatten(1), bias), height, width
 
         layer, height, width = self.once(key, derive)
-        memo = self._memo(key, height, width, stride)
-        return memo(maps.index, lambda patches: layer(Rows(maps.table, patches).joined(), elu=True))
 
-    def forget_inputs(self) -> None:
-        """Free the results kept so far. Rows from before and after must not be mixed."""
-        self._memos.clear()
+        def activations(patches: np.ndarray) -> Tensor:
+            y = layer(Rows(maps.table, patches).joined(), elu=not relu)
+            return y.relu_() if relu else y
+
+        return self._memo(key, height, width, stride)(maps.index, activations)
+
+    def begin_frames(self, count: int) -> None:
+        if self._frames >= REMEMBERED_FRAMES:
+            self._memos.clear()
+            self._frames = 0
+        self._frames += count
 
     def _memo(self, key: Hashable, height: int, width: int, stride: int) -> WindowMemo:
         if key not in self._memos:

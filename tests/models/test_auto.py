@@ -8,11 +8,13 @@ from elasticrl.errors import UserError
 from elasticrl.models.auto import AutoModel
 from elasticrl.models.config import ModelConfig
 from elasticrl.models.native import runs_fast
+from elasticrl.models.nature import is_repetitive
 from elasticrl.models.runner import Runner
 
 MIXED = spaces.Dict(
     {
         "stack": spaces.Box(0, 255, (4, 44, 40), np.uint8),
+        "game": spaces.Box(0, 255, (4, 84, 84), np.uint8),
         "photo": spaces.Box(0, 255, (36, 40, 3), np.uint8),
         "map": spaces.Box(0, 255, (3, 3), np.uint8),
         "type": spaces.Discrete(5, start=2),
@@ -29,6 +31,12 @@ def inputs_for(observations):
         key: torch.tensor(np.array([space.sample() for _ in range(6)])).unflatten(0, (3, 2))
         for key, space in observations.items()
     }
+    if "game" in inputs:  # a plain background, with a patch that changes
+        background = torch.full_like(inputs["game"], 87)
+        background[..., 30:39, 41:47] = inputs["game"][..., 30:39, 41:47]
+        inputs["game"] = background
+        assert is_repetitive(background.flatten(0, 1))
+        assert not is_repetitive(inputs["stack"].flatten(0, 1))
     done = torch.tensor([[False, False], [True, False], [False, False]])
     return inputs | {"done": done, "reward": torch.randn(3, 2), "prev_action": done.long()}
 

@@ -25,8 +25,6 @@ from elasticrl.nethack.models.screen import Screen
 
 ENCODER_NAMES = ("topline_encoder", "bottomline_encoder", "screen_encoder")
 ENCODER_WIDTHS = (TopLineEncoder.width, BottomLinesEncoder.width, ScreenEncoder.width)
-#: An acting policy keeps its results for this many frames, which bounds its memory.
-REMEMBERED_FRAMES = 2048
 
 
 class NetHackModel(Model):
@@ -55,15 +53,11 @@ class NetHackModel(Model):
     def for_acting(self) -> Policy:
         if type(self).forward is not NetHackModel.forward:
             return super().for_acting()
-        path, frames = FastPath(reused=True), 0
+        path = FastPath(reused=True)
 
         @torch.no_grad()
         def policy(inputs: Tensors, state: State) -> tuple[Tensors, State]:
-            nonlocal frames
-            if frames >= REMEMBERED_FRAMES:
-                path.forget_inputs()
-                frames = 0
-            frames += inputs["done"].numel()
+            path.begin_frames(inputs["done"].numel())
             return self.run(inputs, state, path if self._is_fast() else PlainPath())
 
         return policy
