@@ -15,7 +15,7 @@ from elasticrl.control.config import DrqModelConfig
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Tensors
 from elasticrl.models.dense import SMALL_PRODUCT, Dense
-from elasticrl.models.encoders import orthogonal
+from elasticrl.models.initial import orthogonal
 
 #: Changes images `[N, K, H, W, C]`.
 Augmentation = Callable[[Tensor], Tensor]
