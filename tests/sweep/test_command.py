@@ -9,6 +9,7 @@ import pytest
 
 from elasticrl.cli import main
 from elasticrl.config import load_config
+from elasticrl.reporting.history import read_history
 from elasticrl.weights import read_checkpoint
 from tests.integration.lab import wait_for
 
@@ -52,7 +53,7 @@ def test_a_killed_sweep_leaves_nothing_running_and_goes_on(lab, capsys):
     (lab.folder / "gate").touch()
     said = lab.start("sweep", "-m", "elasticrl", *arguments).wait(timeout=300)
     assert "Pareto front of score against seconds" in said
-    assert "Resumed version" in (folder / "trial-000/output.log").read_text()
+    assert read_history(folder / "trial-000").rows[-1]["joined_steps"] > 0, "it began again"
     assert main([*arguments, "--report", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert [each["state"] for each in report["trials"]] == ["complete"] * 3
