@@ -2,7 +2,7 @@
 defaults: [drq_dmc, _self_]
 env:
   name: Pendulum-v1
-total_steps: 20_000
+total_steps: 10_000
 log_interval: 2
 
 num_actor_cpus: 0

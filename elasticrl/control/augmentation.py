@@ -26,7 +26,9 @@ def shift(images: Tensor, offsets: Tensor, most: int) -> Tensor:
     down, across = offsets.view(count, 1, 1, 2).unbind(-1)
     rows = (torch.arange(height, device=images.device) + down).clamp_(0, height - 1)
     starts = (frames * height + rows) * (width + 2 * most) + across + most
-    return every_run[starts.view(-1)].view(images.shape)
+    if images.is_cpu:  # NumPy copies whole runs, where torch copies byte by byte
+        return torch.from_numpy(every_run.numpy()[starts.numpy()]).view(images.shape)
+    return every_run[starts].view(images.shape)
 
 
 def plain_shift(images: Tensor, offsets: Tensor, most: int) -> Tensor:

@@ -33,10 +33,10 @@ class Pace:
     Every peer keeps the same account, so a peer that is slow, new or dead shifts only who pays.
     """
 
-    def __init__(self, steps_per_update: float, warmup: int) -> None:
+    def __init__(self, steps_per_update: float, warmup: int, payers: int) -> None:
         self._steps_per_update = steps_per_update
         self.debt = float(warmup)
-        self.payers = 1
+        self.payers = payers
 
     @property
     def share(self) -> float:
@@ -55,7 +55,8 @@ class Drq(Algorithm):
         *,
         savedir: Path,
         source: dict[str, Any],
-        autocast: bool = False,
+        virtual_batch_size: int,
+        autocast: bool,
     ) -> None:
         """`source` describes the environments, so that no other's replay is taken up."""
         model = parts.runner.model
@@ -65,7 +66,8 @@ class Drq(Algorithm):
         self._config = config
         self._autocast = autocast
         self.optimizer = ClippedAdam(model.parameters(), config)
-        self._pace = Pace(config.steps_per_update, config.replay_warmup)
+        gradients = math.ceil(virtual_batch_size / config.batch_size)
+        self._pace = Pace(config.steps_per_update, config.replay_warmup, gradients)
         self._model.noise.fill_(config.noise_start)
 
         self._replay = Replay(

@@ -114,6 +114,8 @@ class ControlSuite(gymnasium.Env):
         flags = {} if self._shadows else {"shadow": False, "reflection": False}
         try:
             return physics.render(self._size, self._size, self._camera, render_flag_overrides=flags)
+        except ValueError as error:
+            raise UserError(f"Change env.kwargs.camera or .size: {summary(error)}") from error
         except (ImportError, RuntimeError) as error:
             raise UserError(f"MuJoCo cannot render: {summary(error)}. {RENDERING_CURE}") from error
 

@@ -48,7 +48,7 @@ def plot_trajectories(groups: Mapping[str, list[Episode]], output: Path) -> "Fig
                 path = np.stack(episode.positions)[:, :dimensions].T
                 style = {"color": f"C{number}", "alpha": 0.7, "marker": "o", "markevery": [-1]}
                 axes.plot(*path, **style, label=label if episode is group[0] else None)
-        goals = [each.goal[:dimensions] for each in episodes if each.goal is not None]
+        goals = {tuple(each.goal[:dimensions]) for each in episodes if each.goal is not None}
         if dimensions == 1:
             axes.set(xlabel="step", ylabel="position")
             for (goal,) in goals:
@@ -57,7 +57,7 @@ def plot_trajectories(groups: Mapping[str, list[Episode]], output: Path) -> "Fig
             axes.set(**{f"{name}label": name for name in "xyz"[:dimensions]})
             axes.set_aspect("equal", adjustable="datalim")
             if goals:
-                axes.plot(*np.stack(goals).T, "k*", markersize=14, label="goal")
+                axes.plot(*zip(*goals, strict=True), "k*", markersize=14, label="goal")
         axes.legend()
         try:
             output.parent.mkdir(parents=True, exist_ok=True)
