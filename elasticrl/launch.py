@@ -74,14 +74,23 @@ def _prepare(stack: ExitStack, config: Config, stop: StopRequest) -> tuple[Peer,
 def _take_part(stack: ExitStack, peer: Peer, assembly: Assembly) -> bool:
     """False if the peer has to start again, from a checkpoint that it has not seen."""
     if peer.join():
-        # Others may have begun the run, saved it and left, all while this peer was starting.
-        if not peer.accumulator.progress().run_id and peer.archivist.latest.exists():
+        if _has_missed_a_checkpoint(peer):
             return False
         announce_savedir(peer.group, peer.accumulator, assembly.config.savedir)
         _train(stack, peer, assembly)
     peer.leave()
     _say_goodbye(peer)
     return True
+
+
+def _has_missed_a_checkpoint(peer: Peer) -> bool:
+    """Others may have trained, saved and left, all while this peer was starting or waiting."""
+    held, latest = peer.accumulator.progress(), peer.archivist.latest
+    if not held.run_id:
+        return latest.exists()
+    # A follower is often a little behind what its leader has just saved.
+    saved = checkpoints.read_header(latest) if peer.accumulator.is_leader() else None
+    return saved is not None and checkpoints.position(saved) > (held.steps, held.version)
 
 
 def _make_peer(

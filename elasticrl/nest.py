@@ -26,7 +26,7 @@ def paired_leaves(nest: Nest, other: Nest) -> list[tuple[Any, Any]]:
     """Each leaf of `nest`, with the matching one of `other`."""
     if not isinstance(nest, BRANCHES):
         return [(nest, other)]
-    pairs = []
+    pairs: list[tuple[Any, Any]] = []
     for pair in _children(nest, other):
         pairs += paired_leaves(*pair) if isinstance(pair[0], BRANCHES) else [pair]
     return pairs

@@ -72,9 +72,7 @@ class Agent:
     def player(self, seed: int | None = None, greedy: bool = False) -> Player:
         """Plays one environment: (observation, reward, is it an episode's first?) to an action."""
         runner = self.runner(torch.device("cpu"))
-        stepper = Stepper(
-            runner, self.task.actions, 1, None if greedy else _generator(seed, runner.device)
-        )
+        stepper = Stepper(runner, 1, None if greedy else _generator(seed, runner.device))
 
         @torch.no_grad()
         def play(

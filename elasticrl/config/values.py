@@ -21,7 +21,7 @@ WORDS = types.MappingProxyType(
 
 def key_types(schema: type, prefix: str = "") -> dict[str, Any]:
     """The type of each key, with nested ones dotted."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, kind in typing.get_type_hints(schema).items():
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             found |= key_types(kind, f"{prefix}{name}.")

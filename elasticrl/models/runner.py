@@ -26,6 +26,7 @@ class Runner:
     ) -> None:
         self.model = model.to(device)
         self.device = device
+        self.actions = actions
         self.distribution = distribution_for(actions)
         self.observation_keys = tuple(model.observation_keys or observations.keys())
         self._input_keys = self.observation_keys + STEP_KEYS

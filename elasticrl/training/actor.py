@@ -37,7 +37,7 @@ class Actor:
         self._runner = runner
         self._observe = observe
         generator = torch.Generator(runner.device).manual_seed(seed)
-        self._stepper = Stepper(runner, pool.action_space, self.batch_size, generator)
+        self._stepper = Stepper(runner, self.batch_size, generator)
         self._memory = PerEnvironment(self._stepper.beginning, config.num_envs)
         self._first_ready = config.first_ready
         self._futures = [pool.step(lane) for lane in range(config.num_actor_batches)]

@@ -26,7 +26,7 @@ def play_episodes(
     """
     size = pool.batch_size
     quotas = np.array([len(share) for share in np.array_split(range(episodes), size)])
-    stepper = Stepper(runner, pool.action_space, size, generator)
+    stepper = Stepper(runner, size, generator)
     returns: list[float] = []
     while quotas.any():
         result = pool.step(0, stepper.action[0].cpu()).arrays()

@@ -84,9 +84,10 @@ class Peer:
                 self._apply_update()
             else:
                 self.accumulator.wait(IDLE_SECONDS)
-        if was_member or self.accumulator.should_save():
+        should_save = self.accumulator.should_save()
+        if was_member or should_save:
             row = self.monitor.report()
-        if self.accumulator.should_save():
+        if should_save:
             self.archivist.save_last()
             self.archivist.save_if_best(row)
 

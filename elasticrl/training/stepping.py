@@ -15,20 +15,19 @@ class Stepper:
     def __init__(
         self,
         runner: Runner,
-        actions: spaces.Space,
         batch_size: int,
         generator: torch.Generator | None,
     ) -> None:
         """Actions are drawn with `generator`; without one, the likeliest is taken."""
         self._runner = runner
         self._generator = generator
-        self._actions = actions
         self.state, self.action = self.beginning(batch_size)
 
     def beginning(self, batch_size: int) -> tuple[State, Tensor]:
         """The `state` and the previous `action` before any frame."""
-        dtype = torch.float32 if isinstance(self._actions, spaces.Box) else torch.int64
-        shape = (1, batch_size, *(self._actions.shape or ()))
+        actions = self._runner.actions
+        dtype = torch.float32 if isinstance(actions, spaces.Box) else torch.int64
+        shape = (1, batch_size, *(actions.shape or ()))
         action = torch.zeros(shape, dtype=dtype, device=self._runner.device)
         return self._runner.model.initial_state(batch_size), action
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from elasticrl.algorithms.contract import Algorithm, Batch, Frame, Loss
@@ -43,9 +44,9 @@ class Cloning(Algorithm):
 
     def losses(self, batch: Batch, version: int) -> Iterator[Loss]:
         for value, measurements in self._demonstrations.losses():
-            terms = [measurements.get(f"supervised_{kind}_loss") for kind in ("action", "strategy")]
-            total = sum(term.nan_to_num() for term in terms if term is not None)
-            yield Loss(value, measurements | {"total_loss": total})  # type: ignore[operator]
+            terms = [each for name, each in measurements.items() if name.startswith("supervised_")]
+            total = torch.stack(terms).nansum(0)
+            yield Loss(value, measurements | {"total_loss": total})
 
     def close(self) -> None:
         self._demonstrations.close()
