@@ -8,7 +8,7 @@ tasks:
   - kwargs: {angle: 90}
   - kwargs: {angle: 135}
   - kwargs: {angle: 180}
-total_steps: 8_000
+total_steps: 5_000
 
 actor_batch_size: 5
 batch_size: 64
@@ -18,5 +18,5 @@ context_length: 4
 context_size: 16
 discounting: 0.8
 reward_scale: 1
-noise_steps: 6_000
+noise_steps: 4_000
 noise_end: 0.2

@@ -21,11 +21,12 @@ EXAMPLES = """The checkpoint's task list is dropped: `env` names the one new tas
 
 examples:
   elasticrl train --config-name mql_goals
-  elasticrl adapt latest env.kwargs.angle=250 --plot paths.png --output adapted.tar
+  elasticrl adapt latest env.kwargs.angle=225 --plot paths.png --output adapted.tar
   elasticrl adapt latest env.kwargs.angle=90 --plot paths.png --before-only
 """
 HELP = {
     "episodes": "of the new task, played with noise, to learn from",
+    "noise": "its deviation, for actions that span -1 to 1",
     "eval_episodes": "played without noise, before and after",
     "new_updates": "on the new episodes alone",
     "old_updates": "after those, which add weighted samples from the training replay",
@@ -114,7 +115,8 @@ def _play_and_adapt(
         checkpoint = args.checkpoint.expanduser()
         beside = (checkpoint if checkpoint.is_dir() else checkpoint.parent) / storage.FOLDER
         old = read_replays(args.replay or beside, model.layout, config.replay_memory)
-        tried = play(env, agent.player(seed), settings.episodes, first_seed + len(before))
+        with model.exploring(settings.noise):
+            tried = play(env, agent.player(seed), settings.episodes, first_seed + len(before))
         model.to(choose_device(config.device)).train()
         adaptation = Adaptation(model, as_replay(tried, model.layout), old, config, seed)
         adaptation.run(settings)

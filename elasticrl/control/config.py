@@ -114,6 +114,8 @@ class AdaptationConfig:
 
     #: Episodes of the new task that are played, with exploration noise, to learn from.
     episodes: int = 10
+    #: That noise's deviation. A policy that is wrong for the task must be made to stray far.
+    noise: float = 1.0
     #: Episodes that are played without noise, before and after, to measure the return.
     eval_episodes: int = 10
     #: Updates on the new episodes alone.
@@ -123,10 +125,10 @@ class AdaptationConfig:
     #: No old sample weighs more than this many new ones.
     weight_clip: float = 1.5
     #: The squared distance from the trained weights costs this times (1 - ESS).
-    proximal_cost: float = 1.0
+    proximal_cost: float = 0.01
 
     def check(self) -> None:
-        require_positive(self, "episodes", "eval_episodes", "weight_clip")
+        require_positive(self, "episodes", "noise", "eval_episodes", "weight_clip")
         require_positive(self, "new_updates", "old_updates", "proximal_cost", or_zero=True)
 
 

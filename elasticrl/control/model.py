@@ -1,7 +1,9 @@
 """DrQ-v2's model: everything that the peers must agree on, the target critics included."""
 
+import contextlib
 import copy
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -76,6 +78,16 @@ class DrqModel(Model):
 
     def for_acting(self) -> Policy:
         return self.forward  # no layer here depends on the training mode
+
+    @contextlib.contextmanager
+    def exploring(self, noise: float) -> Iterator[None]:
+        """With another deviation of the noise, for a while."""
+        usual = self.noise.item()
+        self.noise.fill_(noise)
+        try:
+            yield
+        finally:
+            self.noise.fill_(usual)
 
     def encode(self, window: Tensors, augment: Augmentation | None = None) -> Features:
         """`window` is as `Replay.windows` gives it."""
