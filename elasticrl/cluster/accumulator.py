@@ -77,7 +77,12 @@ class Accumulator:
             self._group.configure(config)
         keys = ("virtual_batch_size", "virtual_batch_exact", "max_gradient_lag")
         self.set_settings({key: getattr(config, key) for key in keys})
-        self._replica.own_rules = Rules(*(getattr(config, key) for key in keys), config.min_peers)
+        self._replica.own_rules = Rules(
+            config.virtual_batch_size,
+            config.virtual_batch_exact,
+            config.max_gradient_lag,
+            config.min_peers,
+        )
         self._replica.resync_interval = config.resync_interval
 
     def set_settings(self, settings: Mapping[str, Any]) -> None:

@@ -31,6 +31,8 @@ class Listing(NamedTuple):
     others: tuple[Notice, ...]
     #: The ids of those among them that have missed several renewals.
     quiet: frozenset[str]
+    #: By id, when each was last renewed, on the broker's clock.
+    stamps: dict[str, float]
 
 
 class BrokerLink:
@@ -139,7 +141,9 @@ class BrokerLink:
                 entries = directory.entries(greeting.clock, prefix(notice.group), skip=party)
         others = tuple(other for other, age in entries if age < self._lifetime)
         quiet = frozenset(other.card.id for other, age in entries if age > _QUIET)
-        return Listing(store.local_host, greeting.public, greeting.settled, notice, others, quiet)
+        stamps = {other.card.id: round(greeting.clock - age, 1) for other, age in entries}
+        route, public, settled = store.local_host, greeting.public, greeting.settled
+        return Listing(route, public, settled, notice, others, quiet, stamps)
 
     def _withdraw(self, store: Store) -> None:
         if self._key is not None:

@@ -5,6 +5,7 @@ parties connect to the plan's members in the background, so a join that fails co
 """
 
 import logging
+import math
 import time
 
 from elasticrl.cluster.address import format_address
@@ -16,7 +17,7 @@ from elasticrl.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-#: A new peer gives up after failing this often to join the same view.
+#: A new peer gives up after failing this often to join a view that is alive all the while.
 _ATTEMPTS = 3
 _LONGEST_BACK_OFF = 30.0
 _REMEMBERED = 16
@@ -35,6 +36,7 @@ class Matchmaker:
         self._taken_plan: str | None = None
         self._failures = 0
         self._failed_view: View | None = None
+        self._failing_since = math.inf
         # As a host.
         self._guests: list[Notice] = []
         self._invited_at = 0.0
@@ -155,17 +157,25 @@ class Matchmaker:
         """Back off after a failed attempt to join."""
         if self._target is None:
             return
-        me, view, self._target = self._board.notice, self._target.view, None
-        self._failures = self._failures + 1 if view == self._failed_view else 1
-        self._failed_view = view
-        self._board.post(ask=None)
-        if not me.since and self._failures >= _ATTEMPTS:
+        board, me = self._board, self._board.notice
+        target, self._target = self._target, None
+        board.post(ask=None)
+        listing = board.broker.listing()
+        renewed = listing.stamps.get(target.card.id, math.nan) if listing else math.nan
+        if target.view != self._failed_view:
+            self._failures, self._failed_view, self._failing_since = 0, target.view, math.inf
+        self._failures += 1
+        self._failing_since = min(self._failing_since, renewed)
+        # A view with a dead or frozen member would not have lasted so long.
+        is_healthy = renewed - self._failing_since > 2 * board.timeout
+        if not me.since and self._failures >= _ATTEMPTS and is_healthy:
             raise UserError(
                 f"Cannot join the group '{me.group}': {reason}. Peers must reach each other "
                 "directly, on any port: open the firewall between them, or set advertise_host "
                 "to an address that the others can reach."
             )
-        pause = min(0.1 * 4 ** min(self._failures - 1, 8), _LONGEST_BACK_OFF)
+        longest = _LONGEST_BACK_OFF if me.since else min(board.timeout, _LONGEST_BACK_OFF)
+        pause = min(0.1 * 4 ** min(self._failures - 1, 8), longest)
         self._retry_at = time.monotonic() + pause
         logger.warning("Could not join the group (%s); trying again in %g s", reason, pause)
 

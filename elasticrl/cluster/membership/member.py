@@ -90,10 +90,10 @@ class Member:
         terms = {**terms, "IP version": 6 if ":" in host else 4}  # Gloo cannot mix the two.
         notice = Notice(card, group, terms=terms, **self._describe())
         self._board = Board(notice, store, broker, self._signer, config.peer_timeout, nudge)
-        stack.callback(self._board.close)
         self._matchmaker = Matchmaker(self._board)
         self._enter(None)
         stack.callback(self._hang_up)
+        stack.callback(self._board.close)  # First, so that those who look in find it gone.
 
     def _round(self) -> None:
         epoch, board, builder = self._epoch, self._board, self._builder
@@ -197,9 +197,9 @@ class Member:
     def _recover(self, error: LinkError) -> None:
         logger.debug("The epoch failed: %s", error)
         failed = self._epoch
-        self._hang_up()
         if self._pulse.leave_by < math.inf:
             raise _Finished
+        self._hang_up()
         if not self._board.notice.since:  # The others never took it in.
             self._enter(None)
             return

@@ -17,6 +17,9 @@ logger = logging.getLogger(__name__)
 
 #: Seconds that a peer gets to show itself, even if the failure was a timeout.
 _GRACE = 0.5
+#: Seconds for a killed process to close all its sockets. TCPStore would keep trying one that
+#: closes just as it connects.
+_DYING = 0.02
 _ATTEMPTS = 4
 
 
@@ -51,6 +54,7 @@ class Recovery:
         interval = 0.005 * len(self._view.members)
         self._began = time.monotonic()
         board.post(phase=Phase.RECOVERING, view=self._view, plan=None, ask=None, reach=None)
+        time.sleep(_DYING)
         board.watch(others, interval)
         while time.monotonic() - self._began < 3 * board.timeout:
             seen = {card: self._look_for(card) for card in others}

@@ -72,7 +72,7 @@ def founding_step(me: Notice, others: Sequence[Notice]) -> Phase:
 def guests_to_invite(me: Notice, askers: Sequence[Notice]) -> list[Notice]:
     """All who ask for the first time; or else one other, alone, so that it can spoil no join."""
     seated = {card.id for card in me.party}
-    guests = []
+    guests: list[Notice] = []
     asks = [(n.ask, n) for n in askers if n.ask and n.ask.head_id == me.card.id]
     for ask, asker in sorted(asks, key=lambda pair: pair[0].failures):
         party = {card.id for card in asker.party}

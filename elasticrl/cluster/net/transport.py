@@ -24,6 +24,8 @@ _SLICE = timedelta(milliseconds=50)
 _SLOT = 320
 #: Gloo's timeout covers a whole broadcast, so a large one goes in pieces.
 _PIECE = 4 << 20
+#: Up to this many bytes in all, sending a tensor to every member beats the many steps of a ring.
+_DIRECT = 1 << 20
 
 
 class LinkError(Exception):
@@ -197,7 +199,16 @@ class Mesh:
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Sum in place. After an error the tensor holds anything, and may still be written to."""
-        self._finish(self._group.allreduce([tensor]))
+        if not 0 < tensor.nbytes * self.size <= _DIRECT:
+            self._finish(self._group.allreduce([tensor]))
+            return
+        sent = tensor.expand(self.size, *tensor.shape).contiguous()
+        received = torch.empty_like(sent)
+        self._finish(self._group.alltoall_base(received, sent, [], []))
+        first, *others = received.unbind()
+        tensor.copy_(first)
+        for other in others:  # In one order, so that all ranks round alike.
+            tensor.add_(other)
 
     def broadcast(self, frame: torch.Tensor, source: int) -> None:
         for piece in frame.split(_PIECE):

@@ -1,0 +1,29 @@
+import pytest
+
+from tests.cluster.local import Bench
+from tests.cluster.rig import Rig, open_nursery
+
+
+@pytest.fixture(scope="session")
+def nursery():
+    with open_nursery() as nursery:
+        yield nursery
+
+
+@pytest.fixture
+def rig(nursery, tmp_path):
+    """Peers in processes of their own. The invariants are checked at the end of each test."""
+    rig = Rig(nursery, tmp_path)
+    yield rig
+    rig.close()
+    for process in rig.processes:
+        print(f"--- {process.name} ({process.status})\n{process.log[-3000:]}")
+    rig.check()
+
+
+@pytest.fixture
+def bench():
+    """Peers in this process, whose loops the test steps by hand."""
+    bench = Bench()
+    yield bench
+    bench.close()

@@ -1,0 +1,104 @@
+"""Who gets into a group, and whose state it then has."""
+
+import contextlib
+import random
+import socket
+
+import pytest
+
+from elasticrl.cluster import parse_address, read_directory
+from elasticrl.cluster.directory import prefix
+from elasticrl.cluster.net.transport import Store
+from tests.cluster.rig import wait_for
+
+
+def progress(version, run_id="run"):
+    return {"version": version, "steps": 10 * version, "run_id": run_id, "lineage": f"v{version}"}
+
+
+def assert_undisturbed(rig, peers, since):
+    assert rig.together(*peers) is peers[0]
+    assert all(peer.role["time"] <= since for peer in peers)
+
+
+def test_peers_started_together_form_one_run(rig):
+    peers = [rig.peer(name) for name in "abcde"]
+    rig.together(*peers)
+    assert len({event["run_id"] for peer in peers for event in peer.events("update")}) == 1
+
+
+def test_misfits_are_refused_with_the_reason_and_get_no_weights(rig):
+    a, b = rig.group("ab", settings={"discounting": 0.99})
+    since, fits = max(a.role["time"], b.role["time"]), {"settings": {"discounting": 0.99}}
+    misfits = {
+        "discounting is 0.9 here and 0.99 there": rig.peer("c", settings={"discounting": 0.9}),
+        "parameters is '65 numbers": rig.peer("d", size=65, **fits),
+        "virtual_batch_size is 8 here and 1": rig.peer("e", {"virtual_batch_size": 8}, **fits),
+        "it trains another run": rig.peer("f", progress=progress(10**6), **fits),
+        "has another token. If it is yours, copy": rig.peer("g", token="another", **fits),
+        "ELASTICRL_TOKEN": rig.peer("h", token="", **fits),
+    }
+    for reason, peer in misfits.items():
+        assert peer.wait_exit() == 2
+        assert reason in peer.log
+        assert not peer.events("state") and not peer.events("update")
+        assert "token-for-tests" not in peer.log
+    assert_undisturbed(rig, [a, b], since)
+
+
+def test_an_empty_token_works_when_all_go_without(rig):
+    rig.start_broker(token="")
+    a, b = rig.group("ab", token="")
+    assert a.role["members"] == b.role["members"] == ["a", "b"]
+
+
+def test_the_newest_checkpoint_of_a_run_wins_and_the_leader_stays(rig):
+    (a,) = rig.group("a", progress=progress(1000))
+    b = rig.peer("b", progress=progress(5))
+    rig.together(a, b)
+    assert b.events("state")[0]["version"] > 1000 and not a.events("state")
+    c = rig.peer("c", progress=progress(10**6))
+    assert rig.together(a, b, c) is a
+    assert a.events("state")[0]["version"] >= 10**6 and not c.events("state")
+
+
+def test_a_peer_that_never_got_in_leaves_at_once_and_saves_nothing(rig):
+    rig.start_broker().kill()
+    a = rig.peer("a", progress=progress(5))
+    a.wait_event("role")
+    assert not a.leave()["saves"]
+
+
+def test_a_peer_with_no_broker_or_a_bad_own_address_says_so(rig):
+    lost = rig.peer("lost", {"connect_timeout": 0.3}, connect="127.0.0.1:1")
+    foreign = rig.peer("foreign", {"advertise_host": "192.0.2.1"})  # Only bound, never dialled.
+    assert lost.wait_exit() == foreign.wait_exit() == 2
+    assert "No broker answered at 127.0.0.1:1" in lost.log
+    assert "Set advertise_host" in foreign.log
+
+
+def test_ipv6(rig):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    rig.start_broker("[::1]:0")
+    rig.group("ab")
+    assert all("[::1]" in p["address"] for p in read_directory(rig.address, 60)["groups"]["group"])
+
+
+def test_junk_on_ports_and_in_stores_stops_no_one(rig):
+    a, b = rig.group("ab")
+    since, junk = max(a.role["time"], b.role["time"]), random.Random(0).randbytes(3000)
+    listed = read_directory(rig.address, 60)["groups"]["group"]
+    for address in map(parse_address, [rig.address, *(peer["address"] for peer in listed)]):
+        for message in (b"", b"GET / HTTP/1.0\r\n\r\n", junk):
+            with socket.create_connection(address) as link, contextlib.suppress(ConnectionError):
+                link.sendall(message)
+        store = Store.connect(address, 60)
+        for key in (*store.list_keys(), "notice", "x", prefix("group") + "x", b"\xff\xfe"):
+            store.write(key, junk)
+    assert_undisturbed(rig, [a, b], since)
+    rig.together(a, b, rig.peer("c"))
+    store = Store.connect(parse_address(rig.address), 60)
+    wait_for(lambda: len(store.list_keys()) == 2 + 3, "junk to be swept")

@@ -1,0 +1,172 @@
+"""What torch.distributed does and how we work around it, so that a new release tells us."""
+
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch
+
+from elasticrl.cluster import parse_address, read_directory
+from elasticrl.cluster.net.doorbell import Doorbell
+from elasticrl.cluster.net.line import Line
+from elasticrl.cluster.net.transport import LinkError, Mesh, RefusedError, Store
+from tests.cluster.rig import ROOT, wait_for
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(3) as pool:
+        yield pool
+
+
+@pytest.fixture
+def connect(pool):
+    meshes = []
+
+    def connect(size, timeout=600.0, host="127.0.0.1"):
+        posted = {}
+
+        def fetch(key):
+            return wait_for(lambda: posted.get(key), key)
+
+        def build(rank):
+            return Mesh(rank, size, host, timeout, posted.__setitem__, fetch)
+
+        meshes.extend(pool.map(build, range(size)))
+        return meshes
+
+    yield connect
+    for mesh in meshes:
+        mesh.close()
+
+
+def test_gather_takes_messages_of_any_sizes(connect, pool):
+    meshes = connect(3)
+    for sizes in [(0, 0, 0), (1, 312, 5), (0, 313, 1), (100_000, 0, 7)]:
+        messages = [bytes([rank + 1]) * size for rank, size in enumerate(sizes)]
+        assert list(pool.map(Mesh.gather, meshes, messages)) == [messages] * 3
+
+
+@pytest.mark.parametrize("shape", [(), (5, 200), (100_000,)], ids=["scalar", "direct", "ring"])
+def test_a_sum_is_the_same_bit_for_bit_on_all_ranks(connect, pool, shape):
+    tensors = [torch.rand(shape) * scale for scale in (1e-3, 1.0, 1e3)]
+    expected = sum(tensors)
+    list(pool.map(Mesh.all_reduce, connect(3), tensors))
+    assert torch.allclose(tensors[0], expected)
+    assert torch.equal(tensors[0], tensors[1]) and torch.equal(tensors[0], tensors[2])
+
+
+def test_a_timed_wait_leaves_the_collective_running(connect, pool):
+    a, b = connect(2)
+    slices = threading.Semaphore(0)
+    a.watch = slices.release
+    early = pool.submit(a.gather, b"a")
+    assert slices.acquire(timeout=60) and slices.acquire(timeout=60)
+    assert b.gather(b"b") == early.result(60) == [b"a", b"b"]
+
+
+def test_gloos_abort_does_nothing_but_a_receive_that_times_out_hangs_up(connect):
+    a, _ = connect(2)
+    work = a._group.allreduce([torch.ones(1)])
+    a._group.abort()
+    a._group.shutdown()
+    with pytest.raises(RuntimeError):
+        work.wait(timedelta(milliseconds=100))
+    assert not work.is_completed()
+    a.close()
+    wait_for(work.is_completed, "the collective to end")
+
+
+def test_silence_ends_a_collective(connect):
+    a, _ = connect(2)
+    a._group._set_default_timeout(timedelta(milliseconds=100))
+    with pytest.raises(LinkError, match="Timed out"):
+        a.gather(b"")
+
+
+def test_gloo_listens_on_the_given_address(connect):
+    connect(2, host="127.0.0.3")
+    listening = [c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+    assert listening.count("127.0.0.3") == 2
+
+
+def test_no_call_to_a_remote_store_holds_the_gil(bench, monkeypatch):
+    """`list_keys` does, so a frozen broker would stop its caller's training."""
+    listed, list_keys = set(), Store.list_keys
+    monkeypatch.setattr(Store, "list_keys", lambda store: listed.add(store) or list_keys(store))
+    served, serve = set(), Store.serve
+    monkeypatch.setattr(Store, "serve", lambda *at: served.add(store := serve(*at)) or store)
+    bench.join(), bench.join()
+    assert read_directory(bench.broker.address, 60)["groups"]
+    assert len(listed - served) <= 1  # The broker's own, which is older than the patch.
+
+
+def test_a_store_reads_a_missing_key_at_once_and_its_clients_never_reconnect():
+    server = Store.serve("127.0.0.1")
+    client = Store.connect(server.address, 600)
+    client.write("key", b"\0\xff")
+    assert (client.read("key"), client.read("missing")) == (b"\0\xff", None)
+    assert server.list_keys() == ["key"]
+    server.close()
+    with pytest.raises(RefusedError):
+        Store.connect(server.address, 600)
+    again = Store.serve(*server.address)
+    with pytest.raises(LinkError):
+        client.read("key")
+    assert again.read("key") is None
+
+
+def test_a_dead_port_is_found_without_stack_traces(capfd):
+    with socket.socket() as unused, pytest.raises(RefusedError):
+        unused.bind(("127.0.0.1", 0))
+        Store.connect(unused.getsockname(), 600)
+    assert capfd.readouterr().err == ""
+
+
+def test_a_frozen_store_ignores_timeouts_and_holds_only_its_line(rig):
+    broker = rig.start_broker()
+    address = parse_address(rig.address)
+    line = Line(lambda: Store.connect(address, 0.05), lambda s: s.read("x"), 0.01, lambda: None)
+    wait_for(lambda: line.latest, "an answer")
+    broker.freeze()
+    wait_for(lambda: time.monotonic() - line.moved > 0.5, "the line to be stuck")
+    frozen_at = line.latest[0]
+    broker.thaw()
+    wait_for(lambda: line.latest[0] > frozen_at, "the line to move")
+    line.close(wait=60)
+
+
+@pytest.mark.slow
+def test_a_thread_inside_torch_at_exit_does_not_change_the_status():
+    code = """if True:
+        import sys, time
+        from elasticrl.cluster.net import threads, transport
+        class Slow:
+            def __del__(self, sleep=time.sleep): sleep(0.3)
+        sys.slow = Slow()  # Draws out the interpreter's shutdown.
+        store = transport.Store.serve("127.0.0.1")
+        def poll():
+            while True: store.read("key")
+        threads.spawn("poll", poll)
+        sys.exit(7)
+    """
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, timeout=120).returncode == 7
+
+
+def test_the_doorbell_answers_to_its_password_only():
+    bell = Doorbell()
+    address = ("127.0.0.1", bell.listen("127.0.0.1"))
+    bell.ring([address], b"junk")
+    assert not bell.wait(0.01, b"password")
+    bell.ring([address], b"password")
+    assert not bell.wait(0.01)
+    assert bell.wait(60, b"password")
+    bell.nudge()
+    assert not bell.wait(600, b"password")
+    bell.close()

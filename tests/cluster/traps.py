@@ -1,0 +1,49 @@
+"""Faults that strike at a chosen step of the protocol, the next time a peer gets there."""
+
+import os
+import signal
+
+from elasticrl.cluster.membership.builder import Builder
+from elasticrl.cluster.membership.epoch import Epoch
+from elasticrl.cluster.membership.matchmaker import Matchmaker
+from elasticrl.cluster.membership.recovery import Recovery
+from elasticrl.cluster.net.transport import LinkError, Mesh
+
+STEPS = {
+    "status": (Epoch, "exchange"),
+    "payloads": (Mesh, "gather_sized"),
+    "reduce": (Mesh, "all_reduce"),
+    "state": (Mesh, "broadcast"),
+    "ask": (Matchmaker, "_ask"),
+    "prepare": (Builder, "_build"),
+    "rendezvous": (Builder, "_post"),
+    "switch": (Builder, "take"),
+    "roll call": (Recovery, "_agree"),
+    "rebuild": (Recovery, "_connect"),
+}
+
+
+def set_trap(moment, fault, announce):
+    """`moment` is "before", "during" or "after" and a step. `fault` is kill, freeze or error."""
+    when, step = moment.split(" ", 1)
+    owner, name = STEPS[step]
+    original = getattr(owner, name)
+
+    def strike():
+        announce()
+        if fault == "error":
+            raise LinkError("injected")
+        os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+
+    def trapped(self, *args):
+        setattr(owner, name, original)
+        if when == "before":
+            strike()
+        if when == "during":  # The collective has been handed to Gloo.
+            self._finish = lambda work: (vars(self).pop("_finish"), strike(), self._finish(work))
+        result = original(self, *args)
+        if when == "after":
+            strike()
+        return result
+
+    setattr(owner, name, trapped)
