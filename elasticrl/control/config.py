@@ -1,6 +1,6 @@
 """Settings of DrQ-v2, of its replay, and of task lists."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from elasticrl.algorithms.config import ActorCriticConfig
@@ -136,19 +136,22 @@ def listed_tasks(config: TaskListConfig, env: EnvConfig) -> dict[str, EnvConfig]
     """Each task's own `env` settings, by its label."""
     found = {}
     for task in config.tasks or ():
-        entry = {"name": task} if isinstance(task, str) else task
+        entry = _as_mapping(task)
         kwargs = entry.get("kwargs", {})
         words = [entry.get("name", ""), *(f"{key}={value}" for key, value in kwargs.items())]
         label = str(entry.get("label") or ",".join(filter(None, words)) or env.name)
         if label in found:
             raise UserError(f"Two tasks are called '{label}'. Give each its own label.")
-        own = {"name": entry.get("name", env.name), "kwargs": env.kwargs | kwargs}
-        found[label] = EnvConfig(**vars(env) | own)
+        found[label] = replace(env, name=entry.get("name", env.name), kwargs=env.kwargs | kwargs)
     return found
 
 
+def _as_mapping(task: Any) -> Any:
+    return {"name": task} if isinstance(task, str) else task
+
+
 def _check_task(task: Any) -> None:
-    entry = {"name": task} if isinstance(task, str) else task
+    entry = _as_mapping(task)
     if not (
         isinstance(entry, dict)
         and isinstance(entry.get("name", ""), str)

@@ -35,9 +35,9 @@ def plot_trajectories(groups: Mapping[str, list[Episode]], output: Path) -> "Fig
     """
     episodes = [episode for group in groups.values() for episode in group]
     require_plottable(episodes, output)
-    import matplotlib
     from matplotlib.figure import Figure
 
+    matplotlib = import_extra("matplotlib", "plot")
     dimensions = min(3, len(episodes[0].positions[0]))
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(5, 5), dpi=110, layout="constrained")
