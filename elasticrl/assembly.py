@@ -18,6 +18,7 @@ from elasticrl.control.drq import Drq
 from elasticrl.envs.memory import gibibytes, memory_limit
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Model
+from elasticrl.models.normalising import normalisers_of
 from elasticrl.models.runner import Runner
 from elasticrl.nethack.config import TASK_NAMES
 from elasticrl.saved import config_of, load_agent, load_weights, without_sources
@@ -62,7 +63,7 @@ def assemble(config: Config, resumed: Saved | None, device: torch.device) -> Ass
         compiled=config.compile,
     )
     _require_memory(config, task, runner)
-    statistics = Statistics()
+    statistics = Statistics.from_payloads(each.prior() for each in normalisers_of(model) if source)
     replica = Replica(runner, _algorithm(config, task, runner, statistics), statistics)
     if resumed:
         replica.load_state_dict(resumed[1]["learner_state"])
@@ -75,11 +76,14 @@ def _load(model: Model, config: Config, source: Saved, *, resuming: bool) -> Non
         load_weights(model, checkpoint, path, "Use the environment that it was trained on.")
         log.info("Warm start: took all of %s's weights from %s", config.model, path)
         return
-    then, now = config_of(checkpoint).update_settings(), config.update_settings()
+    then, now = (
+        each.update_settings() | {"batch_size": each.batch_size}
+        for each in (config_of(checkpoint), config)
+    )
     changes = ", ".join(
-        f"{key} was {then[key]} and is {now[key]}"
-        for key in now
-        if key in then and then[key] != now[key]
+        f"{key} was {then.get(key)} and is {now.get(key)}"
+        for key in then | now
+        if then.get(key) != now.get(key)
     )
     cure = f"({changes}.) " if changes else ""
     cure += "Use the settings that it was trained with, or another savedir for a new run."
@@ -142,6 +146,12 @@ def _algorithm(config: Config, task: Task, runner: Runner, statistics: Statistic
 def _cloning(config: Config, task: Task, runner: Runner, reinforcement: Algorithm) -> Algorithm:
     if config.env.name not in TASK_NAMES:
         raise UserError("Cloning reads NetHack games: use a NetHack task, or supervised_loss=0.")
+
+    if missing := [key for key in runner.observation_keys if not key.startswith("tty_")]:
+        raise UserError(
+            f"model={config.model} reads {', '.join(missing)}, which recorded games do not hold. "
+            "Use one of NetHack's models, or supervised_loss=0."
+        )
 
     from elasticrl.nethack.cloning.algorithms import Cloning, WithCloning
     from elasticrl.nethack.cloning.demonstrations import Demonstrations

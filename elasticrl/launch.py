@@ -2,7 +2,8 @@
 
 import logging
 import zlib
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from elasticrl.cluster import Progress
 from elasticrl.config import Config
 from elasticrl.envs import EnvPool
 from elasticrl.envs.swarming import Swarming
+from elasticrl.errors import RunError, UserError
 from elasticrl.reporting.outputs import open_sinks
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.reporting.text_log import FileHandler, ScreenHandler, logging_to
@@ -36,7 +38,7 @@ log = logging.getLogger(__name__)
 def run_peer(config: Config, stop: StopRequest) -> bool:
     """Train until the run is finished (True) or `stop` is set (False)."""
     resources.keep_freed_memory()
-    with logging_to(ScreenHandler(), config.log_fmt):
+    with logging_to(ScreenHandler(), config.log_fmt), _explaining_gpu_memory():
         while True:
             with ExitStack() as stack:
                 if (prepared := _prepare(stack, config, stop)) is None:
@@ -46,11 +48,27 @@ def run_peer(config: Config, stop: StopRequest) -> bool:
                     return peer.finished
 
 
+@contextmanager
+def _explaining_gpu_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "The GPU is out of memory. Set micro_batch_size below batch_size, lower "
+            f"actor_batch_size, or set autocast=true. ({str(error).partition(chr(10))[0][:200]})"
+        ) from error
+
+
 def _prepare(stack: ExitStack, config: Config, stop: StopRequest) -> tuple[Peer, Assembly] | None:
     """A peer with the run's saved state, if there is any; None if that is already finished."""
     torch.set_num_threads(1)  # so that the first weights do not depend on the machine's size
     device = resources.choose_device(config.device)
-    resumed = checkpoints.load_newest(Path(config.savedir))
+    try:
+        resumed = checkpoints.load_newest(Path(config.savedir))
+    except OSError as error:
+        raise UserError(
+            f"Cannot read {config.savedir}: {error.strerror}. Check savedir."
+        ) from error
     progress = progress_of(resumed[1]) if resumed else Progress()
     if progress.steps >= config.total_steps:
         log.info(
@@ -77,7 +95,12 @@ def _take_part(stack: ExitStack, peer: Peer, assembly: Assembly) -> bool:
         if _has_missed_a_checkpoint(peer):
             return False
         announce_savedir(peer.group, peer.accumulator, assembly.config.savedir)
-        _train(stack, peer, assembly)
+        try:
+            _train(stack, peer, assembly)
+        except RunError:
+            with suppress(RunError):
+                peer.leave()  # what was learned before the failure is still good
+            raise
     peer.leave()
     _say_goodbye(peer)
     return True

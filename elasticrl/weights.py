@@ -43,8 +43,7 @@ def read_checkpoint(path: str | os.PathLike[str], *, header_only: bool = False) 
     try:
         # One descriptor for both reads, as the leader may replace the file at any time.
         with path.open("rb") as file:
-            if not header_only and (bad := zipfile.ZipFile(file).testzip()):
-                raise zipfile.BadZipFile(f"the checksum of its part '{bad}' is wrong")
+            _verify(zipfile.ZipFile(file), header_only)
             file.seek(0)
             loaded = torch.load(file, "meta" if header_only else "cpu", weights_only=True)
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
@@ -58,6 +57,13 @@ def read_checkpoint(path: str | os.PathLike[str], *, header_only: bool = False) 
         cause = str(error).partition("\n")[0][:120]
         raise DamagedCheckpoint(f"{path} is damaged or not a checkpoint ({cause}).") from error
     return _in_current_layout(loaded, path)
+
+
+def _verify(archive: zipfile.ZipFile, header_only: bool) -> None:
+    """torch never looks at the checksums, but reading a part through zipfile does."""
+    for part in archive.infolist():
+        if part.filename.endswith(".pkl") or not header_only:
+            archive.read(part)
 
 
 def _in_current_layout(loaded: Any, path: Path) -> Checkpoint:

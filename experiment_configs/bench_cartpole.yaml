@@ -1,4 +1,5 @@
 # Benchmark W2: 128 CartPoles, a shared 2x64 MLP, and one epoch over 2,048 samples a step.
+# For the environment's own vector version, add env.vectorized=true num_actor_cpus=0.
 env:
   name: CartPole-v1
 model: auto

@@ -88,6 +88,9 @@ class Algorithm(ABC):
     def losses(self, batch: Batch, version: int) -> Iterator[Loss]:
         """The batch's loss at this version of the weights, a micro-batch at a time."""
 
+    def discard(self, batch: Batch) -> None:  # noqa: B027
+        """The batch's gradient was not finite: forget any data that would spoil the next too."""
+
     def explain_non_finite(self, batch: Batch) -> str:
         """Where a gradient that is not finite may have come from."""
         return "its cause is unknown"

@@ -51,7 +51,15 @@ class Impala(ActorCritic):
         once = self._shape_rewards(unrolls.frames)
         once["policy_lag"] = version - unrolls.frames["version"][:-1]
         parts = unrolls.split(self._config.micro_batch_size)
-        normaliser = self._global_normaliser() or self._normaliser_over(parts)
+        normaliser = self._global_normaliser()
+        if self._config.normalize_advantages and normaliser is None and len(parts) > 1:
+            # Micro-batches need a pass of their own, to be normalised as one batch.
+            advantages = []
+            for part in parts:
+                with torch.no_grad():
+                    advantages.append(self._evaluate(part).returns.pg_advantages)
+                yield Loss(torch.zeros((), requires_grad=True), {})  # lets the peer see a signal
+            normaliser = mean_and_deviation(torch.cat(advantages, 1))
         for part in parts:
             terms = self._terms(part.frames, self._evaluate(part), normaliser)
             transitions = self._config.unroll_length * batch.samples
@@ -73,14 +81,6 @@ class Impala(ActorCritic):
             lambda_=self._config.lambda_,
         )
         return Evaluated(logits, values[:-1], returns)
-
-    @torch.no_grad()
-    def _normaliser_over(self, parts: list[Unrolls]) -> Normaliser | None:
-        """Micro-batches need a pass of their own, to be normalised as one batch."""
-        if len(parts) == 1 or not self._config.normalize_advantages:
-            return None
-        advantages = [self._evaluate(part).returns.pg_advantages for part in parts]
-        return mean_and_deviation(torch.cat(advantages, 1))
 
     def _terms(self, frames: Tensors, seen: Evaluated, normaliser: Normaliser | None) -> Tensors:
         logits, values, returns = seen

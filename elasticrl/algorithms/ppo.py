@@ -59,13 +59,16 @@ class Ppo(ActorCritic):
 
     def losses(self, batch: Batch, version: int) -> Iterator[Loss]:
         minibatch: Unrolls = batch.data
-        advantages = minibatch.frames["advantage"]
+        advantages = minibatch.frames["gae_advantage"]
         normaliser = self._global_normaliser() or mean_and_deviation(advantages)
         size = self._config.micro_batch_size
         for part in minibatch.split(size and size * advantages.shape[1] // batch.samples):
             terms = self._terms(part, normaliser) | {"policy_lag": version - part.frames["version"]}
             once, self._uncounted = self._uncounted, {}
             yield Loss(terms["total_loss"].sum() / advantages.numel(), terms | once)
+
+    def discard(self, batch: Batch) -> None:
+        self._pending.clear()  # GAE has carried one bad reward into the whole rollout
 
     def apply(self, trained_steps: int, committed: Statistics) -> Tensor:
         self._updates_left -= 1
@@ -95,7 +98,7 @@ class Ppo(ActorCritic):
         }
         # A reward is kept with the frame that it led to, which the last one is not learned from.
         frames = {key: value[:-1] for key, value in frames.items()}
-        frames |= {"advantage": advantages, "target": targets}
+        frames |= {"gae_advantage": advantages, "gae_target": targets}
         self._rollout = rollout._replace(frames=frames)
         if not rollout.state:  # without memory, steps can be shuffled one by one
             steps = {key: value.flatten(0, 1)[None] for key, value in frames.items()}
@@ -113,12 +116,12 @@ class Ppo(ActorCritic):
         log_ratios = distribution.log_prob(logits, frames["action"]) - distribution.log_prob(
             frames["policy_logits"], frames["action"]
         )
-        advantages = self._normalised(frames["advantage"], normaliser)
+        advantages = self._normalised(frames["gae_advantage"], normaliser)
         policy, _ = losses.clipped_policy_loss(
             log_ratios, advantages, 1 - config.ppo_clip, 1 + config.ppo_clip
         )
         error, measured = baseline_error(
-            values, frames["target"], frames["baseline"], config.ppo_clip_baseline
+            values, frames["gae_target"], frames["baseline"], config.ppo_clip_baseline
         )
         change = log_ratios.detach().expm1()
         measured["approx_kl"] = change - log_ratios.detach()  # Schulman's k3 estimator

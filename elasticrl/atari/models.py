@@ -31,8 +31,10 @@ class ImpalaResNet(Model):
     def __init__(self, observations: spaces.Dict, actions: spaces.Space, config: ModelConfig):
         super().__init__()
         shape = observations["state"].shape or ()
-        if len(shape) != 3 or not isinstance(actions, spaces.Discrete):
-            raise UserError("ImpalaResNet needs an image and Discrete actions. Use model=auto.")
+        if len(shape) != 3 or shape[0] > shape[2] or not isinstance(actions, spaces.Discrete):
+            raise UserError(
+                "ImpalaResNet needs a channels-first image and Discrete actions. Use model=auto."
+            )
         self.num_actions = int(actions.n)
         self.feat_convs = nn.ModuleList(
             nn.Sequential(_convolution(inputs, outputs), nn.MaxPool2d(3, stride=2, padding=1))

@@ -92,6 +92,10 @@ class Config(
                 f"{self.num_envs} environments cannot each keep to one task and play them all. "
                 "Raise actor_batch_size, or set rotate_tasks=true."
             )
+        if self.swarm_states > self.num_envs:
+            raise UserError(f"swarm_states cannot be above the {self.num_envs} environments.")
+        if self.behavioural_clone and self.use_kickstarting:
+            raise UserError("Kickstarting needs reinforcement learning: unset behavioural_clone.")
         if self.swarm_states and self.env.vectorized:
             raise UserError("Swarming moves single environments: set env.vectorized=false.")
         if self.virtual_batch_exact and self.virtual_batch_size % self.batch_size:
@@ -121,7 +125,9 @@ class Config(
         if not (self.virtual_batch_exact or self.supervised_loss):
             keys.remove("batch_size")  # gradients are weighted, so peers may differ in size
         settings = {key: getattr(self, key) for key in sorted(keys)}
+        settings |= {f"env.kwargs.{key}": repr(value) for key, value in self.env.kwargs.items()}
         return settings | {
+            "tasks": repr(self.tasks),
             "env.name": self.env.name,
             "env.max_episode_steps": self.env.max_episode_steps,
         }

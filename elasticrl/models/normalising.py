@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from elasticrl.stats import Statistics
 
 LARGEST_DEVIATIONS = 10.0
+PRIOR_SAMPLES = 1e6
 
 
 class ObservationNormaliser(nn.Module):
@@ -30,6 +31,12 @@ class ObservationNormaliser(nn.Module):
     def measure(self, values: Tensor) -> dict[str, Tensor]:
         """Samples for the statistics that `follow` reads."""
         return dict(zip(self._names, values.reshape(-1, self.width).unbind(1), strict=True))
+
+    def prior(self) -> dict[str, list[float]]:
+        """Statistics that give the present mean and scale, for a run that starts from them."""
+        pairs = zip(self.mean.tolist(), self.scale.tolist(), strict=True)
+        moments = ([PRIOR_SAMPLES, mean, (PRIOR_SAMPLES - 1) / scale**2] for mean, scale in pairs)
+        return dict(zip(self._names, moments, strict=True))
 
     def follow(self, statistics: Statistics) -> None:
         moments = [statistics[name] for name in self._names]

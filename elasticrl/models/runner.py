@@ -5,10 +5,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from elasticrl.errors import UserError
 from elasticrl.models.contract import Model, Policy, State, Tensors
 from elasticrl.models.distributions import distribution_for
 
 STEP_KEYS = ("prev_action", "reward", "done")
+RESERVED_KEYS = (*STEP_KEYS, "action", "policy_logits", "baseline", "final_value", "version")
 
 
 class Runner:
@@ -29,6 +31,11 @@ class Runner:
         self.actions = actions
         self.distribution = distribution_for(actions)
         self.observation_keys = tuple(model.observation_keys or observations.keys())
+        if taken := [key for key in self.observation_keys if key in RESERVED_KEYS]:
+            raise UserError(
+                f"The observation has the key '{taken[0]}', which the trainer uses for its own "
+                "data. Rename it with a wrapper."
+            )
         self._input_keys = self.observation_keys + STEP_KEYS
         self._autocast = autocast
         self._learning: Policy = torch.compile(model) if compiled else model

@@ -30,12 +30,18 @@ def load_lstm(model: nn.Module, path: str) -> None:
                 f"there and {list(own[name].shape)} here. Use a checkpoint of the same sizes."
             )
     taken = {name: weights[name] for name in wanted if name in weights}
+    if "screen.atlas" not in taken:
+        log.warning(
+            "%s holds no glyph atlas, and its encoders depend on one. For hihack's weights, set "
+            "atlas_path and legacy_reverse_video=true.",
+            path,
+        )
     model.load_state_dict(taken, strict=False)
     log.info("Took %d tensors from %s: %s", len(taken), path, ", ".join(taken))
 
 
 def freeze_lstm(model: nn.Module) -> None:
-    if not hasattr(model, "topline_encoder"):
+    if not (hasattr(model, "topline_encoder") and isinstance(model.core, nn.LSTM)):
         raise UserError("lstm_hs_grad_on=false needs a NetHack model with one LSTM of its own.")
     modules = [name for name in LSTM_MODULES if hasattr(model, name)]
     for name in modules:

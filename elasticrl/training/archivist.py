@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from elasticrl.cluster import Accumulator
-from elasticrl.errors import RunError, UserError
+from elasticrl.errors import RunError, UserError, suggestion
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.training import checkpoints
 from elasticrl.training.config import EVAL_RETURN, CheckpointConfig
@@ -44,6 +44,7 @@ class Archivist:
             "best_msdrr_checkpoint.tar": "mean_square_discounted_running_reward",
         }
         self._bests = dict.fromkeys(self._best_metrics, -math.inf)
+        self._warned = False
 
     def save_if_due(self) -> None:
         """A failure is reported and training goes on, since space may be freed in time."""
@@ -65,6 +66,7 @@ class Archivist:
         path.write_bytes(_serialised(self._checkpoint()))
 
     def save_if_best(self, row: Mapping[str, Any]) -> None:
+        self._warn_once_if_unknown(row)
         for name, metric in self._best_metrics.items():
             # An evaluation's score belongs to older weights than these.
             if metric != EVAL_RETURN and (score := row.get(f"global/{metric}")) is not None:
@@ -73,6 +75,16 @@ class Archivist:
     def save_if_best_evaluated(self, snapshot: Path, score: float) -> None:
         if self._config.best_metric == EVAL_RETURN:
             self._save_if_better("best_checkpoint.tar", score, lambda: read_checkpoint(snapshot))
+
+    def _warn_once_if_unknown(self, row: Mapping[str, Any]) -> None:
+        """Not an error, since a statistic from an environment's `info` may appear later."""
+        metric = self._config.best_metric
+        if not self._warned and metric != EVAL_RETURN and f"global/{metric}" not in row:
+            names = [key.removeprefix("global/") for key in row if key.startswith("global/")]
+            log.warning(
+                "best_metric=%s is not a statistic so far.%s", metric, suggestion(metric, names)
+            )
+            self._warned = True
 
     def _save_if_better(self, name: str, score: float, make: Callable[[], Checkpoint]) -> None:
         """The record to beat is in the file itself, so it outlives restarts and leaders."""

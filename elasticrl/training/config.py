@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from elasticrl.errors import UserError, require_positive
+from elasticrl.errors import UserError, require_between, require_positive
 
 EVAL_RETURN = "eval_return"
 
@@ -48,6 +48,8 @@ class PeerConfig:
         require_positive(self, "actor_batch_size", "num_actor_batches", "num_threads")
         require_positive(self, "swarm_interval")
         require_positive(self, "num_actor_cpus", "seed", "swarm_states", or_zero=True)
+        if self.seed is not None:
+            require_between(self, 0, 2**63 - 1, "seed")
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise UserError(f"device must be auto, cpu, cuda or cuda:N, not '{self.device}'.")
 

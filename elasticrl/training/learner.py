@@ -106,6 +106,7 @@ class Learner:
     def _recover_from_non_finite(self, batch: Batch) -> None:
         cause = self._algorithm.explain_non_finite(batch)
         log.warning("This peer's gradient was not finite, and was dropped: %s.", cause)
+        self._algorithm.discard(batch)
         if self._actor:
             self._actor.clear_non_finite_memory()
         self._non_finite_in_a_row += 1

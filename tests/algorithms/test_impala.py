@@ -71,7 +71,7 @@ class Case:
         parts = []
         for loss in algorithm.losses(batch, version=3):
             loss.value.backward()
-            parts.append(loss.measurements)
+            parts += filter(None, [loss.measurements])
         return {
             name: torch.cat([p[name] for p in parts if name in p], 1).detach() for name in parts[0]
         }

@@ -22,8 +22,7 @@ def mean_return(checkpoint):
 )
 def test_two_peers_solve_cartpole_together(lab, config, algorithm):
     settings = (f"connect={lab.broker().address}", "min_peers=2", "audit=true")
-    # Two peers make half as many updates of twice the size.
-    settings += (f"algorithm={algorithm}", "total_steps=600000")
+    settings += (f"algorithm={algorithm}",)
     peers = [lab.peer(name, *settings, config=config) for name in "ab"]
     for peer in peers:
         peer.wait(timeout=400)

@@ -101,6 +101,13 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_newest_good_one_used(solo, da
     assert [kept.read_bytes() for kept in solo.savedir.glob("*.damaged*")] == [damaged]
 
 
+def test_damage_to_the_header_alone_is_seen_without_reading_the_tensors(solo):
+    solo.train("total_steps=32")
+    run_id = solo.state()["progress"]["run_id"].encode()
+    solo.checkpoint.write_bytes(solo.checkpoint.read_bytes().replace(run_id, b"x" * len(run_id)))
+    assert checkpoints.read_header(solo.checkpoint) is None
+
+
 def test_with_no_good_checkpoint_the_peer_stops_every_time(solo):
     solo.savedir.mkdir()
     solo.checkpoint.write_bytes(b"junk")
@@ -156,7 +163,8 @@ def test_the_newest_of_many_simultaneous_writers_wins(tmp_path):
 def test_a_stale_peer_leaves_a_newer_checkpoint_alone(solo, monkeypatch):
     solo.train(*OFTEN)
     newest, old = solo.checkpoint.read_bytes(), solo.savedir / "checkpoint_v6.tar"
-    monkeypatch.setattr(checkpoints, "load_newest", lambda _: (old, read_checkpoint(old)))
+    old.replace(solo.checkpoint)
+    monkeypatch.setattr(launch, "announce_savedir", lambda *_: solo.checkpoint.write_bytes(newest))
     solo.train("total_steps=256")
     assert solo.checkpoint.read_bytes() == newest
 

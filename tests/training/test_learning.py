@@ -94,9 +94,22 @@ def test_a_nan_is_dropped_counted_and_traced_to_its_environment(solo, capsys):
     assert all(tensor.isfinite().all() for tensor in solo.state()["model"].values())
 
 
+def test_one_nan_costs_ppo_one_rollout(solo):
+    faulty = ("env.name=tests.toys:Faulty-v0", "total_steps=320")
+    last = solo.train(*faulty, "algorithm=ppo", "ppo_epochs=21")[-1]
+    assert last["global/dropped_non_finite_gradients"] == 1
+
+
 def test_a_nan_that_persists_ends_the_peer(solo):
     with pytest.raises(RunError, match="gradients in a row were not finite"):
         solo.train("env.name=tests.toys:Faulty-v0", "env.kwargs.every=2")
+
+
+def test_a_fatal_error_saves_what_was_learned(solo, monkeypatch):
+    monkeypatch.setattr("elasticrl.training.learner.MOST_NON_FINITE_IN_A_ROW", 1)
+    with pytest.raises(RunError, match="not finite"):
+        solo.train("env.name=tests.toys:Faulty-v0")
+    assert solo.state()["model_version"] == 6
 
 
 def test_a_students_divergence_from_its_teacher_falls(solo, tmp_path):

@@ -1,5 +1,6 @@
 """What a peer chooses, and refuses, before it trains."""
 
+import gymnasium
 import pytest
 import torch
 from torch import nn
@@ -22,6 +23,21 @@ class OwnModel(nn.Module):
         return {"policy_logits": outputs[..., 1:], "baseline": outputs[..., 0]}, state
 
 
+def clashing():
+    env = gymnasium.make("CartPole-v1")
+    space = gymnasium.spaces.Dict(action=env.observation_space)
+    return gymnasium.wrappers.TransformObservation(env, lambda seen: {"action": seen}, space)
+
+
+gymnasium.registry.pop("Clashing-v0", None)
+gymnasium.register("Clashing-v0", clashing)
+
+
+def test_a_misspelt_best_metric_is_pointed_out(solo, capsys):
+    solo.train("best_metric=mean_return", "total_steps=32")
+    assert "Did you mean 'mean_episode_return'" in capsys.readouterr().err
+
+
 def test_a_users_own_class_trains_and_acts_in_evaluation_mode(solo):
     solo.train("model=tests.training.test_setup:OwnModel", "total_steps=96")
     assert solo.state()["model"]["layers.0.num_batches_tracked"] == 3
@@ -41,6 +57,10 @@ def test_a_users_own_class_trains_and_acts_in_evaluation_mode(solo):
         ("warmstart_from_path=nothing.tar", "nothing.tar"),
         ("supervised_loss=1", "NetHack task"),
         ("swarm_states=2", "progress, save_state, load_state"),
+        ("env.name=tests.training.test_setup:Clashing-v0", "the key 'action'"),
+        ("env.name=score supervised_loss=1", "recorded games do not hold"),
+        ("savedir=" + "x" * 300, "File name too long"),
+        ("seed=1e30", "seed must be between"),
         ("unroll_length=1e9", "GiB"),
     ],
 )
@@ -50,13 +70,13 @@ def test_bad_input_names_its_cause(solo, settings, message):
 
 
 def test_a_warm_start_takes_the_checkpoints_model_but_not_its_counters(solo, tmp_path):
-    solo.train("total_steps=320", "hidden_size=24")
+    solo.train("total_steps=320", "hidden_size=24", "normalize_observations=true")
     source = solo.checkpoint.rename(tmp_path / "source.tar")
     warm = (f"savedir={tmp_path / 'warm'}", f"warmstart_from_path={source}", "adam_learning_rate=0")
     assert solo.train(*warm, "total_steps=32")[-1]["model_version"] == 1
     weights = torch.load(source)["learner_state"]["model"]
     started = torch.load(tmp_path / "warm/checkpoint.tar")["learner_state"]
-    torch.testing.assert_close(started["model"], weights)
+    torch.testing.assert_close(started["model"], weights, atol=1e-3, rtol=1e-3)
     source.unlink()
     assert solo.train(*warm, "total_steps=64")[-1]["model_version"] == 2
 

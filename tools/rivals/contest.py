@@ -16,6 +16,8 @@ from .workloads import RIVALS, WORKLOADS
 TIMEOUT = 90.0
 TIME_TO_SOLVE = 40.0
 
+VECTORIZED = ("env.vectorized=true", "num_actor_cpus=0")
+
 
 class Entry(NamedTuple):
     workload: str
@@ -79,7 +81,7 @@ def run(
         settings: Any = {key: value for key, value in asdict(work).items() if key != "flags"}
     else:
         settings = ours.for_a_rate(work) if workload.seconds else ["log_interval=0.05"]
-        settings += ["env.vectorized=true"] * entry.trainer.endswith("vectorized") + [*overrides]
+        settings += [*(VECTORIZED if entry.trainer.endswith("vectorized") else ()), *overrides]
         command = ours.peer(workload.config, settings)
         command.variables = {} if tuned else STOCK_ALLOCATOR
         metrics = ours.METRICS

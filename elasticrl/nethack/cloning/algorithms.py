@@ -83,6 +83,9 @@ class WithCloning(Algorithm):
     def apply(self, trained_steps: int, committed: Statistics) -> Tensor:
         return self._reinforcement.apply(trained_steps, committed)
 
+    def discard(self, batch: Batch) -> None:
+        self._reinforcement.discard(batch)
+
     def explain_non_finite(self, batch: Batch) -> str:
         return self._reinforcement.explain_non_finite(batch)
 
