@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_sixteen_peers(rig):
-    peers = [rig.peer(f"peer{number}", pace=0.1) for number in range(16)]
+    peers = [rig.peer(f"peer{number}", pace=0.3) for number in range(16)]
     leader = rig.together(*peers)
     names = {peer.name for peer in peers}
     wait_for(
@@ -24,7 +24,8 @@ def test_sixteen_peers(rig):
 
 @pytest.mark.timeout(600)
 def test_five_hundred_changes_of_membership_leak_nothing(rig):
-    a, b = rig.group("ab", pace=0.05)
+    rig.config["peer_timeout"] = 10.0  # An epoch that was walked away from may linger so long.
+    a, b = rig.group("ab", pace=0.2)
 
     def changes():
         return sum(a.log.count(text) for text in ("joined the", "left the", "Dropped guest"))
@@ -47,7 +48,6 @@ def test_five_hundred_changes_of_membership_leak_nothing(rig):
 
         def is_flat(peer=peer, then=then):
             now = at_rest(peer)
-            print(then, now)
             return all(now[key] <= then[key] for key in ("descriptors", "threads"))
 
         wait_for(is_flat, "descriptors and threads to be as before")

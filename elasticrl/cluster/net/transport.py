@@ -26,6 +26,8 @@ _SLOT = 320
 _PIECE = 4 << 20
 #: Up to this many bytes in all, sending a tensor to every member beats the many steps of a ring.
 _DIRECT = 1 << 20
+#: Gloo's constructor cannot be interrupted, and may wait five times this for a member that died.
+_CONNECT_TIMEOUT = 5.0
 
 
 class LinkError(Exception):
@@ -163,17 +165,18 @@ class Mesh:
         post: Callable[[str, bytes], None],
         fetch: Callable[[str], bytes],
     ) -> None:
-        """Connect to all other members. May block for five times `timeout`."""
+        """Connect to all other members. May block long after one has died."""
         self.rank, self.size = rank, size
         self.watch: Callable[[], None] = lambda: None
         options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        options._timeout = timedelta(seconds=timeout)
+        options._timeout = timedelta(seconds=min(timeout, _CONNECT_TIMEOUT))
         options._threads = 1
         with _link_errors():
             # Left to itself, Gloo listens on whatever the host name resolves to.
             options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
             rendezvous = _Rendezvous(post, fetch)
             self._group: Any = dist.ProcessGroupGloo(rendezvous, rank, size, options)
+        self._group._set_default_timeout(timedelta(seconds=timeout))
         self._slots = torch.zeros((2, size, _SLOT), dtype=torch.uint8).unbind()
 
     def gather(self, message: bytes) -> list[bytes]:
