@@ -1,4 +1,4 @@
-# DrQ-v2 with the paper's settings, for a GPU. Needs the `control` extra.
+# DrQ-v2 with the paper's settings, meant for a GPU. Needs the `control` extra.
 env:
   name: dm_control/cartpole_swingup
 algorithm: drq

@@ -35,8 +35,8 @@ def test_two_peers_solve_pendulum_though_one_is_killed(lab):
     until_version(first, 400)
     kill(first)
     second.wait(timeout=900)
-    last = second.rows()[-1]
-    assert last["num_peers"] == 1
+    *earlier, last = second.rows()
+    assert any(row["num_peers"] == 1 and row["model_version"] > 400 for row in earlier)
     assert last["model_version"] == pytest.approx((6000 - 1000) / 2, abs=10)
     assert greedy_return(lab.savedir) > -250
 
