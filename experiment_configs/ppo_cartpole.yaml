@@ -3,8 +3,8 @@ defaults: [cartpole, _self_]
 
 algorithm: ppo
 total_steps: 150_000
-batch_size: 16
-virtual_batch_size: 16
+batch_size: 4
+virtual_batch_size: 8
 ppo_epochs: 3
 normalize_advantages: true
 adam_learning_rate: 2e-3

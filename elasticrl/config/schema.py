@@ -127,7 +127,6 @@ class Config(
         settings = {key: getattr(self, key) for key in sorted(keys)}
         settings |= {f"env.kwargs.{key}": repr(value) for key, value in self.env.kwargs.items()}
         return settings | {
-            "tasks": repr(self.tasks),
             "env.name": self.env.name,
             "env.max_episode_steps": self.env.max_episode_steps,
         }

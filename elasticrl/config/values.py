@@ -15,6 +15,7 @@ WORDS = types.MappingProxyType(
         bool: "true or false",
         str: "text",
         dict: "a mapping",
+        list: "a list",
     }
 )
 

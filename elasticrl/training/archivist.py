@@ -20,6 +20,8 @@ from elasticrl.weights import FORMAT, Checkpoint, read_checkpoint
 
 log = logging.getLogger(__name__)
 
+MOST_TIME_FOR_BEST_FILES = 0.02
+
 
 class Archivist:
     def __init__(
@@ -44,6 +46,7 @@ class Archivist:
             "best_msdrr_checkpoint.tar": "mean_square_discounted_running_reward",
         }
         self._bests = dict.fromkeys(self._best_metrics, -math.inf)
+        self._next_best = 0.0
         self._warned = False
 
     def save_if_due(self) -> None:
@@ -65,12 +68,17 @@ class Archivist:
     def save_snapshot(self, path: Path) -> None:
         path.write_bytes(_serialised(self._checkpoint()))
 
-    def save_if_best(self, row: Mapping[str, Any]) -> None:
+    def save_if_best(self, row: Mapping[str, Any], *, is_last: bool = False) -> None:
+        """With a short log interval, some rows are passed over to keep the cost down."""
+        began = time.monotonic()
+        if began < self._next_best and not is_last:
+            return
         self._warn_once_if_unknown(row)
         for name, metric in self._best_metrics.items():
             # An evaluation's score belongs to older weights than these.
             if metric != EVAL_RETURN and (score := row.get(f"global/{metric}")) is not None:
                 self._save_if_better(name, score, self._checkpoint)
+        self._next_best = began + (time.monotonic() - began) / MOST_TIME_FOR_BEST_FILES
 
     def save_if_best_evaluated(self, snapshot: Path, score: float) -> None:
         if self._config.best_metric == EVAL_RETURN:

@@ -89,7 +89,7 @@ class Peer:
             row = self.monitor.report()
         if should_save:
             self.archivist.save_last()
-            self.archivist.save_if_best(row)
+            self.archivist.save_if_best(row, is_last=True)
 
     def _exchange_state(self) -> None:
         self.group.update()

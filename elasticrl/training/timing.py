@@ -7,7 +7,7 @@ from types import MappingProxyType
 ADVICE = MappingProxyType(
     {
         "environments": "raise num_actor_cpus, and keep num_actor_batches at 2 or more",
-        "acting": "raise actor_batch_size, or set overlap_acting=true",
+        "acting": "raise actor_batch_size, or add peers",
         "learning": "add peers, raise num_threads or batch_size, or use a GPU",
         "reducing": "raise virtual_batch_size and batch_size, so that updates are fewer",
         "waiting": "the group or the network is the slow side; raise batch_size",

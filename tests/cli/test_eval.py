@@ -79,7 +79,7 @@ def test_classic_atari_is_scored_by_whole_games(tmp_path, capsys):
     agent = load_agent(checkpoint)
     lives, generator = [], torch.Generator().manual_seed(0)
     with EnvPool(agent.task.create_env, 0, 1, 1, seed=0, vectorized=True) as pool, torch.no_grad():
-        stepper = Stepper(agent.runner(torch.device("cpu")), pool.action_space, 1, generator)
+        stepper = Stepper(agent.runner(torch.device("cpu")), 1, generator)
         while not (result := pool.step(0, stepper.action[0]).arrays()).info:
             lives += result.episode_return[result.done].tolist()
             stepper.step(result.observation, result.reward, result.done)

@@ -110,6 +110,7 @@ class Lab:
         self.savedir = folder / "run"
         self.checkpoint = self.savedir / "checkpoint.tar"
         self._started = []
+        self._hosted = []
 
     def start(self, name, *arguments, env=None):
         """`python ARGUMENTS`."""
@@ -126,6 +127,14 @@ class Lab:
         broker.until_said("listening")
         return broker
 
+    def hosted_broker(self):
+        """The address of a broker in this process, which saves starting another."""
+        from elasticrl.cluster import Broker
+
+        self._hosted.append(broker := Broker())
+        broker.listen("127.0.0.1:0")
+        return broker.address
+
     def peer(self, name, *settings, config="debug", savedir=None, env=None):
         arguments = [*settings, "--config-name", config]
         self._started.append(Peer(self.folder, name, savedir or self.savedir, arguments, env))
@@ -141,6 +150,8 @@ class Lab:
                     process.send(signal.SIGKILL, whole_group=True)
                 process.popen.wait()
             print(f"--- {process.name}\n{process.output[-3000:]}")  # shown when a test fails
+        for broker in self._hosted:
+            broker.close()
 
 
 def assert_agreement(*peers, at_least=1):

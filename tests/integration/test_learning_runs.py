@@ -21,7 +21,7 @@ def mean_return(checkpoint):
     ("config", "algorithm"), [("cartpole", "appo"), ("cartpole", "impala"), ("ppo_cartpole", "ppo")]
 )
 def test_two_peers_solve_cartpole_together(lab, config, algorithm):
-    settings = (f"connect={lab.broker().address}", "min_peers=2", "audit=true")
+    settings = (f"connect={lab.hosted_broker()}", "min_peers=2", "audit=true")
     settings += (f"algorithm={algorithm}",)
     peers = [lab.peer(name, *settings, config=config) for name in "ab"]
     for peer in peers:
@@ -47,6 +47,15 @@ def test_minihack_finds_the_stairs(solo):
     rows = solo.train("log_interval=1", config="minihack")
     lengths = [row["global/mean_episode_step"] for row in rows if row["global/mean_episode_step"]]
     assert statistics.fmean(lengths[-3:]) < 8
+
+
+@pytest.mark.parametrize("config", ["impala_atari", "ppo_atari", "pong"])
+def test_the_atari_recipes_make_updates(solo, config):
+    pytest.importorskip("ale_py")
+    sizes = ("actor_batch_size=2", "batch_size=2", "virtual_batch_size=2", "unroll_length=4")
+    last = solo.train(*sizes, "total_steps=64", config=config)[-1]
+    assert last["model_version"] >= 4
+    assert last["global/dropped_non_finite_gradients"] == 0
 
 
 def test_nethack_outlives_its_first_leader_and_resumes(lab):

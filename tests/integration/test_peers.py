@@ -57,7 +57,7 @@ def test_a_peer_joins_takes_over_from_a_killed_leader_saves_and_resumes(lab):
 
 
 def test_global_statistics_are_the_sum_of_the_peers_own(lab):
-    settings = (f"connect={lab.broker().address}", "min_peers=2", "audit=true", "total_steps=3000")
+    settings = (f"connect={lab.hosted_broker()}", "min_peers=2", "audit=true", "total_steps=3000")
     peers = [lab.peer(name, *settings, "env.name=tests.toys:Drowsy-v0") for name in "ab"]
     for peer in peers:
         assert "Finished" in peer.wait()
@@ -90,7 +90,7 @@ def test_a_lone_peer_hosts_a_broker_and_refuses_other_settings(lab):
 def test_peers_whose_arithmetic_differs_share_a_group(lab):
     if "avx2" not in open("/proc/cpuinfo").read():  # noqa: SIM115
         pytest.skip("needs a CPU with AVX2, to differ from torch's portable code")
-    settings = (*ENDLESS, f"connect={lab.broker().address}", "audit=true", "min_peers=2")
+    settings = (*ENDLESS, f"connect={lab.hosted_broker()}", "audit=true", "min_peers=2")
     settings += ("resync_interval=10",)
     peers = [
         lab.peer(capability, *settings, env={"ATEN_CPU_CAPABILITY": capability})

@@ -72,7 +72,7 @@ def test_history_is_pruned(solo):
 
 
 def test_the_best_score_outlives_a_restart(solo):
-    task = ("env.name=tests.toys:Forever-v0", "log_interval=1e-6")
+    task = ("env.name=tests.toys:Forever-v0", "log_interval=1000")
     best = solo.savedir / "best_checkpoint.tar"
     for steps, length, record in ((64, 6, 6), (128, 3, 6), (192, 7, 7)):
         solo.train(*task, f"total_steps={steps}", f"env.max_episode_steps={length}")

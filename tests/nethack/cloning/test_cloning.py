@@ -2,9 +2,11 @@
 
 import math
 import statistics
+from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from elasticrl.assembly import assemble
 from elasticrl.config import load_config
@@ -115,6 +117,15 @@ def test_hihacks_checkpoints_evaluate_warm_start_and_resume(
         assert torch.equal(ours["model"]["policy.weight"], state["model"]["policy.weight"])
 
 
+def test_hihacks_own_config_file_trains(solo, games, hihack_checkpoint):
+    flags = hihack_checkpoint["flags"] | {"wandb": True, "supervised_loss": 1}
+    Path("experiment_config.yaml").write_text(yaml.safe_dump(flags))
+    settings = (*TINY, *games, "connect=null", "wandb=false", "total_steps=8")
+    last = solo.train(*settings, config="experiment_config.yaml")[-1]
+    assert last["global/supervised_action_loss"] > 0
+    assert last["global/baseline_loss"] > 0
+
+
 def test_a_trained_lstm_is_taken_frozen_and_refused_where_it_does_not_fit(
     solo, hihack_checkpoint, capsys
 ):
@@ -134,10 +145,11 @@ def test_a_trained_lstm_is_taken_frozen_and_refused_where_it_does_not_fit(
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("model", MODELS)
 def test_each_model_clones_on_two_peers_and_resumes_with_appo(lab, games, model):
-    settings = (*TINY, *games, f"model={model}", f"connect={lab.broker().address}")
-    settings += ("min_peers=2", "virtual_batch_size=4", "audit=true", "peer_timeout=30")
+    settings = (*TINY, *games, f"model={model}", f"connect={lab.hosted_broker()}")
+    settings += ("min_peers=2", "virtual_batch_size=4", "virtual_batch_exact=true")
+    settings += ("audit=true", "peer_timeout=30")
     version = 0
-    for mode, steps in (("true", 48), ("false", 96)):
+    for mode, steps in (("true", 48), ("false", 128)):
         stage = (f"behavioural_clone={mode}", f"total_steps={steps}")
         peers = [lab.peer(f"{name}-{mode}", *settings, *stage, config="nethack") for name in "ab"]
         for peer in peers:
