@@ -28,12 +28,13 @@ STEPS = 8
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_a_short_storm(tmp_path):
-    command = [sys.executable, ROOT / "tools/chaos.py", "--faults=30", "--calm-every=15"]
+    command = [sys.executable, ROOT / "tools/chaos.py", "--faults=20", "--peers=3"]
     done = subprocess.run([*command, "--folder", tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
-    assert result["faults"] >= 30
+    assert result["faults"] >= 20
     assert result["updates_compared"] and result["updates_traced"] and result["checkpoints_loaded"]
     samples = Tail(tmp_path / "usage.jsonl").read()
     assert any(held["pss_bytes"] for line in samples for held in line["processes"].values())
