@@ -46,7 +46,8 @@ class Peer:
         """Wait until this peer holds the group's state. False if it was told to stop first."""
         while not self.stop:
             self._exchange_state()
-            if self.accumulator.connected():
+            # The list of members, which the seeds depend on, may lag the state by one poll.
+            if self.accumulator.connected() and self.group.active():
                 return True
             self.accumulator.wait(IDLE_SECONDS)
         return False

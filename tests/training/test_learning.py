@@ -87,6 +87,18 @@ def test_a_seed_repeats_bit_for_bit(solo, tmp_path, extra):
     assert checksum("a", 5) == checksum("b", 5) != checksum("c", 6)
 
 
+def test_a_seed_repeats_when_the_list_of_members_comes_late(solo, tmp_path, monkeypatch):
+    prompt = solo.train("total_steps=64")[-1]["checksum"]
+    update, polls = elasticrl.Group.update, []
+
+    def late_update(group):
+        polls.append(None)
+        return update(group) if len(polls) == 1 or len(polls) > 20 else False
+
+    monkeypatch.setattr(elasticrl.Group, "update", late_update)
+    assert solo.train("total_steps=64", f"savedir={tmp_path / 'late'}")[-1]["checksum"] == prompt
+
+
 def test_a_nan_is_dropped_counted_and_traced_to_its_environment(solo, capsys):
     last = solo.train("env.name=tests.toys:Faulty-v0")[-1]
     assert last["global/dropped_non_finite_gradients"] > 0
