@@ -22,7 +22,7 @@ MODES = {
     "1 peer": (1, *SIZES, "virtual_batch_exact=true"),
     "4 peers, exact": (4, *SIZES, "virtual_batch_exact=true"),
     "4 peers, default": (4, *SIZES),
-    "4 peers, default, each with a whole batch": (4,),
+    "4 peers, the recipe as it is": (4,),
 }
 
 

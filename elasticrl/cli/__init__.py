@@ -7,6 +7,7 @@ inside `run`, so that `--help` answers at once.
 import argparse
 import contextlib
 import importlib
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -52,6 +53,8 @@ def run_command(module: str, prog: str, argv: Sequence[str]) -> int:
     # Otherwise torch prints a C++ stack trace whenever another peer's store goes away.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a job's locale may be plain ASCII
     command = importlib.import_module(f"elasticrl.cli.{module}")
     parser = Parser(
         prog,

@@ -127,6 +127,8 @@ def _compose(file: Path) -> dict[str, Any]:
         cause = " ".join(str(error).partition("Config search path")[0].split())
         raise UserError(f"Cannot read {file}: {cause}") from error
     values: Any = OmegaConf.to_container(composed, resolve=False)
+    if not values:
+        raise UserError(f"{file} holds no settings. Add some, or leave out --config-name.")
     return dict(values)
 
 

@@ -126,6 +126,7 @@ def test_a_file_as_people_save_it_gives_the_same_run(tmp_path, monkeypatch, old,
         ("seed: 1\nseed: 2", "utf-8", "duplicate key seed"),
         ("connect: [::1]:4431", "utf-8", "line 1"),
         ("seed: 1", "utf-16", "UTF-8"),
+        ("", "utf-8", "holds no settings"),
         ("- seed", "utf-8", "mine.yaml"),
     ],
 )

@@ -22,7 +22,8 @@ def mean_return(checkpoint):
 )
 def test_two_peers_solve_cartpole_together(lab, config, algorithm):
     settings = (f"connect={lab.hosted_broker()}", "min_peers=2", "audit=true")
-    settings += (f"algorithm={algorithm}",)
+    # A group does not repeat, and its slowest runs need more steps than the recipe gives.
+    settings += (f"algorithm={algorithm}", f"total_steps={3e5 if algorithm == 'ppo' else 6e5}")
     peers = [lab.peer(name, *settings, config=config) for name in "ab"]
     for peer in peers:
         peer.wait(timeout=400)
