@@ -7,6 +7,7 @@ total_steps: 5_000_000
 log_interval: 2
 
 num_actor_cpus: 2
+overlap_acting: true  # the workers step while the gradient is computed
 num_actor_batches: 1  # a call of the model costs more than overlapping would save
 actor_batch_size: 128
 batch_size: 64

@@ -11,14 +11,14 @@ log_interval: 1
 
 num_actor_cpus: 0  # a step costs less than a message to a worker would
 num_actor_batches: 1
-actor_batch_size: 32
-batch_size: 16  # half the virtual batch, so that two peers make updates of the same size as one
-virtual_batch_size: 32
+actor_batch_size: 64
+batch_size: 16
+virtual_batch_size: 16
 unroll_length: 64  # long enough to see a drifting cart leave the track
 
 discounting: 0.99
 normalize_advantages: false  # once no pole falls, they are noise
-adam_learning_rate: 1.2e-2
+adam_learning_rate: 8e-3
 adam_beta1: 0.2  # with so few updates, more momentum overshoots
 adam_beta2: 0.99
 anneal_learning_rate: true

@@ -3,6 +3,7 @@ defaults: [cartpole, _self_]
 
 algorithm: ppo
 total_steps: 150_000
+actor_batch_size: 32
 batch_size: 4
 virtual_batch_size: 8
 ppo_epochs: 3

@@ -1,7 +1,10 @@
 """Run one peer. Without connect=HOST:PORT it hosts a broker of its own."""
 
 import argparse
+import contextlib
 import functools
+import gc
+from collections.abc import Iterator
 
 from elasticrl.cli.lifetime import Train, exit_status, run_until_stopped
 from elasticrl.cli.settings import add_config_arguments, config_from
@@ -30,10 +33,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def train(args: argparse.Namespace, stop: StopRequest) -> bool:
-    config = config_from(args)
-    from elasticrl.launch import run_peer
+    with _lasting_objects():
+        config = config_from(args)
+        from elasticrl.launch import run_peer
 
     return run_peer(config, stop)
+
+
+@contextlib.contextmanager
+def _lasting_objects() -> Iterator[None]:
+    """Keeps the garbage collector off all that torch's import makes, both now and later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # a second time would keep an earlier run's garbage
+            gc.freeze()
+        gc.enable()
 
 
 def run(args: argparse.Namespace, train: Train = train) -> int:

@@ -23,6 +23,9 @@ class Numbers(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         return values.reshape(len(values), self.width).float()
 
+    def on_array(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape(len(values), self.width).astype(np.float32, copy=False)
+
 
 class Symbols(nn.Module):
     """Embeds integers that name things, such as the characters of a map."""

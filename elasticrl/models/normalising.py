@@ -1,32 +1,38 @@
 """Observations scaled by the group's statistics, which are the same on every peer."""
 
+import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
+from elasticrl.models.encoders import Numbers
 from elasticrl.stats import Statistics
 
 LARGEST_DEVIATIONS = 10.0
 PRIOR_SAMPLES = 1e6
 
 
-class ObservationNormaliser(nn.Module):
+class ObservationNormaliser(Numbers):
     """Its mean and scale are buffers, so a checkpoint's model needs nothing else."""
 
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, key: str, width: int) -> None:
-        super().__init__()
+    def __init__(self, key: str, space: spaces.Space) -> None:
+        super().__init__(space)
         self.key = key
-        self.width = width
         # A leading underscore keeps a statistic out of the logs.
-        self._names = [f"_observation/{key}/{index}" for index in range(width)]
-        self.register_buffer("mean", torch.zeros(width))
-        self.register_buffer("scale", torch.ones(width))
+        self._names = [f"_observation/{key}/{index}" for index in range(self.width)]
+        self.register_buffer("mean", torch.zeros(self.width))
+        self.register_buffer("scale", torch.ones(self.width))
 
     def forward(self, values: Tensor) -> Tensor:
-        scaled = (values.reshape(len(values), self.width).float() - self.mean) * self.scale
+        scaled = (super().forward(values) - self.mean) * self.scale
         return scaled.clamp(-LARGEST_DEVIATIONS, LARGEST_DEVIATIONS)
+
+    def on_array(self, values: np.ndarray) -> np.ndarray:
+        scaled = (super().on_array(values) - self.mean.numpy()) * self.scale.numpy()
+        return np.minimum(np.maximum(scaled, -LARGEST_DEVIATIONS), LARGEST_DEVIATIONS)
 
     def measure(self, values: Tensor) -> dict[str, Tensor]:
         """Samples for the statistics that `follow` reads."""

@@ -45,6 +45,8 @@ def inputs_for(observations):
 def test_the_fast_path_agrees_with_the_plain_one(options, monkeypatch):
     torch.manual_seed(0)
     model, inputs = AutoModel(MIXED, ACTIONS, ModelConfig(**options)), inputs_for(MIXED)
+    for layer in model.trunk.mlp:
+        torch.nn.init.normal_(layer.bias)
     results = []
     for fast in (True, False):
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", fast)
@@ -66,6 +68,25 @@ def test_acting_agrees_with_learning(kind, observations, use_lstm):
         outputs, state = policy({key: value[t : t + 1] for key, value in inputs.items()}, state)
         expected = {key: value[t : t + 1] for key, value in whole.items()}
         torch.testing.assert_close(outputs, expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("actions", [ACTIONS, spaces.Box(-1, 1, (3,))])
+@pytest.mark.parametrize("separate_baseline", [False, True])
+@pytest.mark.parametrize("keys", ["a", "ab"])
+@torch.no_grad()
+def test_acting_on_arrays_agrees_with_the_plain_model(
+    keys, separate_baseline, actions, monkeypatch
+):
+    kinds = {"a": spaces.Box(-30, 30, (2, 3), np.float64), "b": spaces.MultiBinary(4)}
+    observations = spaces.Dict({key: kinds[key] for key in keys})
+    config = ModelConfig(normalize_observations=True, separate_baseline=separate_baseline)
+    model = AutoModel(observations, actions, config)
+    for tensor in model.state_dict().values():
+        tensor.uniform_(-0.5, 0.5)  # or the biases would be zero, and the normalisers idle
+    frame = {key: value[:1] for key, value in inputs_for(observations).items()}
+    fast = model.for_acting()
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    torch.testing.assert_close(fast(frame, ()), model(frame, ()), atol=1e-5, rtol=1e-4)
 
 
 def test_compiling_changes_nothing(monkeypatch):

@@ -61,7 +61,7 @@ WORKLOADS = {
     "W3": Workload(
         "NetHack, CDGPT5",
         "bench_nethack",
-        6,
+        15,
         {"sample-factory": [_IN_TURN, _SIDE_BY_SIDE]},
         {OURS: 3},
         allocator_matters=True,
@@ -69,7 +69,7 @@ WORKLOADS = {
     "W4": Workload(
         "Pong, Nature CNN",
         "bench_pong",
-        3,
+        8,
         {"sb3": [_IN_TURN], "sample-factory": [_IN_TURN, _SIDE_BY_SIDE], "pufferlib": [_IN_TURN]},
         {OURS: 2},
         allocator_matters=True,

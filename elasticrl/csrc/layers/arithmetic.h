@@ -1,4 +1,4 @@
-// Row sums, ELU and the LSTM cell, as plain loops for the compiler to vectorise.
+// Row sums, activations and the LSTM cell, as plain loops for the compiler to vectorise.
 #pragma once
 
 #include <algorithm>
@@ -47,6 +47,12 @@ VECTORISED inline void elu(float* values, size_t count) {
     const float below_zero = exp_minus_one(values[i]);
     values[i] = values[i] > 0.f ? values[i] : below_zero;
   }
+}
+
+VECTORISED inline void biased_tanh(float* __restrict rows, const float* __restrict bias,
+                                   size_t count, size_t width) {
+  for (size_t n = 0; n < count; ++n, rows += width)
+    for (size_t i = 0; i < width; ++i) rows[i] = tanh(rows[i] + bias[i]);
 }
 
 // rows[n] (+)= the sum over j of table[index[n, j]].

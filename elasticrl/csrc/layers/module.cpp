@@ -53,6 +53,12 @@ void elu(Matrix values) {
   layers::elu(values.data(), values.size());
 }
 
+void biased_tanh(Matrix rows, Array<const float, 1> bias) {
+  require(rows.shape(1) == bias.size(), "shapes do not match");
+  ReleaseIfLong release(rows.size());
+  layers::biased_tanh(rows.data(), bias.data(), rows.shape(0), rows.shape(1));
+}
+
 void gather(Matrix rows, ConstMatrix table, Index index, bool add) {
   require_shape(index.shape(0), table.shape(1), rows);
   require_rows_in_table(index, table.shape(0));
@@ -138,6 +144,7 @@ void copy_windows(const WindowIndex& index, size_t first, Array<int32_t> windows
 // Arrays that are written are `noconvert`, or a mismatched one would be copied and the result lost.
 NB_MODULE(_layers, module) {
   module.def("elu", elu, "values"_a.noconvert());
+  module.def("biased_tanh", biased_tanh, "rows"_a.noconvert(), "bias"_a);
   module.def("gather", gather, "rows"_a.noconvert(), "table"_a, "index"_a, "add"_a);
   module.def("scatter", scatter, "rows"_a, "table"_a.noconvert(), "index"_a);
   module.def("lstm_cell", lstm_cell, "gates"_a.noconvert(), "recurrent"_a, "earlier_cell"_a,
