@@ -1,6 +1,8 @@
 PYTHON ?= python3
+TORCH ?= 2.13.0
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+TORCH_DONE := .venv/torch-$(TORCH).done
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard elasticrl/csrc/*/*)
 DEMO := runs/demo/$(shell date +%Y%m%d-%H%M%S)
 
@@ -27,14 +29,15 @@ lint: .venv/dev.done
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/torch.done: constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet $(shell grep '^torch==' constraints.txt)
+$(TORCH_DONE): | $(BIN)/pip
+	$(BIN)/pip install --quiet torch==$(TORCH)
+	@rm -f .venv/torch-*.done
 	@touch $@
 
-.venv/runtime.done: .venv/torch.done $(BUILD_INPUTS)
+.venv/runtime.done: $(TORCH_DONE) $(BUILD_INPUTS)
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/dev.done: .venv/torch.done $(BUILD_INPUTS)
+.venv/dev.done: $(TORCH_DONE) $(BUILD_INPUTS)
 	$(INSTALL) --editable '.[dev]'
 	@touch .venv/runtime.done $@
