@@ -1,0 +1,117 @@
+"""All that a user's program may rely on, a line each, as `surface.txt` pins it."""
+
+import dataclasses
+import importlib
+import inspect
+import pkgutil
+
+import elasticrl
+from elasticrl import cli, stats
+from elasticrl.config import Config
+from elasticrl.envs.config import EnvConfig
+from tests.integration.lab import ROOT
+
+#: What the manual imports from below the top level.
+DOCUMENTED = (
+    "algorithms.contract:Algorithm",
+    "algorithms.contract:Batch",
+    "algorithms.contract:Frame",
+    "algorithms.contract:Loss",
+    "algorithms.contract:Parts",
+    "algorithms.optimizer:ClippedAdam",
+    "algorithms.unrolls:UnrollQueue",
+    "cluster:ClusterConfig",
+    "cluster:Progress",
+    "cluster:Update",
+    "envs:StepFuture",
+    "envs:StepResult",
+    "models.contract:Model",
+    "models.runner:Runner",
+    "nethack.dataset:DatasetConfig",
+    "nethack.dataset:GameStream",
+    "nethack.dataset:select_games",
+    "reporting.history:read_history",
+    "reporting.plots:plot_runs",
+    "saved:Agent",
+    "saved:load_agent",
+)
+
+
+def surface():
+    keys = [field.name for field in dataclasses.fields(Config)]
+    keys += [f"env.{field.name}" for field in dataclasses.fields(EnvConfig)]
+    return [
+        *_library(),
+        *(f"key {key}" for key in sorted(keys)),
+        *(f"config {path.stem}" for path in sorted(ROOT.glob("experiment_configs/*.yaml"))),
+        *(f"statistic {name}" for name in stats.STANDARD),
+        *(line for command in (*cli.COMMANDS, "peer") for line in _command(command)),
+    ]
+
+
+def still_accepts(new, old):
+    """Whether every call that fits the line `old` fits `new`: `f(a, b=, *, c=)`, `=` if optional."""
+    (new_ordered, new_named), (old_ordered, old_named) = _arguments(new), _arguments(old)
+    new_all, old_all = new_ordered + new_named, old_ordered + old_named
+    optional = {name.rstrip("=") for name in new_all if name.endswith("=") or name[0] == "*"}
+    in_order = [name.rstrip("=") for name in new_ordered[: len(old_ordered)]]
+    return (
+        in_order == [name.rstrip("=") for name in old_ordered]
+        and all(name in new_all or name in optional for name in old_all)
+        and all(name in old_all or name.rstrip("=") in optional for name in new_all)
+    )
+
+
+def _arguments(line):
+    ordered, _, named = line.partition("(")[2].rstrip(")").partition("*,")
+    return ordered.replace(",", " ").split(), named.replace(",", " ").split()
+
+
+def _library():
+    named = {name: getattr(elasticrl, name) for name in elasticrl.__all__}
+    vtrace = named.pop("vtrace")
+    for name, value in vars(vtrace).items():
+        if getattr(value, "__module__", "") == vtrace.__name__ and not name.startswith("_"):
+            named[f"vtrace.{name}"] = value
+    named |= {name: pkgutil.resolve_name(f"elasticrl.{name}") for name in DOCUMENTED}
+    for name, value in named.items():
+        yield f"python {name}{_signature(value)}"
+        for member, item in _own_members(value):
+            yield f"python {name}.{member}{_signature(item) if inspect.isfunction(item) else ''}"
+
+
+def _own_members(value):
+    """A field of a named tuple or a dataclass is pinned by its constructor."""
+    for owner in inspect.getmro(value) if inspect.isclass(value) else ():
+        if owner.__module__.startswith("elasticrl"):
+            for name, item in vars(owner).items():
+                if not name.startswith("_") and (
+                    inspect.isfunction(item) or type(item) is property
+                ):
+                    yield name, item
+
+
+def _signature(function):
+    words = []
+    for each in inspect.signature(function).parameters.values():
+        if each.kind is each.KEYWORD_ONLY and "*" not in words:
+            words.append("*")
+        stars = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
+        if each.name != "self":
+            words.append(stars + each.name + ("" if each.default is each.empty else "="))
+    return f"({', '.join(words)})"
+
+
+def _command(name):
+    parser = cli.Parser(name, add_help=False)
+    importlib.import_module(f"elasticrl.cli.{name}").add_arguments(parser)
+    return _options(name, parser)
+
+
+def _options(name, parser):
+    yield f"command {name}"
+    for action in parser._actions:
+        yield from (f"command {name} {flag}" for flag in action.option_strings)
+        if isinstance(action.choices, dict):
+            for verb, subparser in action.choices.items():
+                yield from _options(f"{name} {verb}", subparser)

@@ -1,0 +1,77 @@
+"""Files of format 1 open whole in every later release. Never rewrite those in `format_1/`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import elasticrl
+from elasticrl.assembly import assemble
+from elasticrl.reporting.history import read_history
+from elasticrl.saved import config_of
+from elasticrl.training import checkpoints
+from elasticrl.training.replica import progress_of
+
+STORED = Path(__file__).with_name("format_1")
+#: The config and the settings that each stored run was started with.
+RUNS = {
+    "appo": ("debug", "use_lstm=true normalize_observations=true hidden_size=8"),
+    "drq": (
+        "drq_pendulum",
+        "hidden_size=8 feature_dim=4 replay_warmup=100 batch_size=8 virtual_batch_size=8",
+    ),
+}
+
+
+def as_stored(run):
+    return torch.load(STORED / run / "checkpoint.tar", weights_only=True)["learner_state"]
+
+
+def assert_holds(whole, part):
+    """A later release may add to what it saves."""
+    if isinstance(part, dict):
+        for key, value in part.items():
+            assert_holds(whole[key], value)
+    else:
+        assert torch.equal(whole, part) if torch.is_tensor(part) else whole == part
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_all_of_a_checkpoint_is_restored(run):
+    resumed = checkpoints.load_newest(STORED / run)
+    replica = assemble(config_of(resumed[1]), resumed, torch.device("cpu")).replica
+    assert_holds(replica.learner_state(progress_of(resumed[1])), as_stored(run))
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_run_resumes(solo, run, capsys):
+    shutil.copytree(STORED / run, solo.savedir)
+    before, (config, settings) = as_stored(run)["progress"], RUNS[run]
+    more = f"total_steps={before['steps'] + 32}"
+    rows = solo.train(*settings.split(), more, "audit=true", config=config)
+    assert rows[0]["model_version"] == before["version"] + 1
+    assert rows[0]["global/env_train_steps"] == before["steps"] + rows[0]["steps"]
+    assert solo.state()["progress"]["run_id"] == before["run_id"]
+    assert ("Took up a replay of 120 steps" in capsys.readouterr().err) == (run == "drq")
+
+
+@pytest.mark.parametrize("folder", ["appo", "export"])
+@torch.no_grad()
+def test_a_policy_computes_what_it_did(folder):
+    recorded = json.loads((STORED / "appo_outputs.json").read_text())
+    inputs, expected = (
+        {key: torch.tensor(value) for key, value in recorded[side].items()}
+        for side in ("inputs", "outputs")
+    )
+    model = elasticrl.load_model(STORED / folder)
+    torch.testing.assert_close(model(inputs, model.initial_state(1))[0], expected)
+
+
+def test_the_metrics_are_read():
+    lines = (STORED / "appo/peers/peer/metrics.jsonl").read_text().splitlines()
+    rows = read_history(STORED / "appo").rows
+    assert [row["global/total_loss"] for row in rows] == [
+        json.loads(line)["global/total_loss"] for line in lines
+    ]
