@@ -13,9 +13,9 @@ from pathlib import Path
 
 from rivals import contest, install, ours, report
 from rivals.job import Job
-from rivals.measure import BenchmarkError
 from rivals.workloads import OURS, OURS_VECTORIZED, RIVALS, WORKLOADS
 
+from elasticrl.cli import exit_status_of
 from elasticrl.errors import UserError
 
 CACHE = Path(__file__).resolve().parents[1] / "build/rivals"
@@ -92,12 +92,4 @@ def main(args: argparse.Namespace) -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main(parse_arguments()))
-    except UserError as error:
-        print(error, file=sys.stderr)
-        sys.exit(2)
-    except BenchmarkError as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        sys.exit(130)
+    sys.exit(exit_status_of(lambda: main(parse_arguments())))

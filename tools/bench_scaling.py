@@ -14,8 +14,9 @@ from pathlib import Path
 from statistics import median
 
 from rivals import ours, report
-from rivals.measure import BenchmarkError, Command, Trial
+from rivals.measure import Command, Trial
 
+from elasticrl.cli import exit_status_of
 from elasticrl.errors import UserError
 
 NETHACK, CARTPOLE = "bench_nethack", "bench_cartpole"
@@ -137,12 +138,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except UserError as error:
-        print(error, file=sys.stderr)
-        sys.exit(2)
-    except BenchmarkError as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        sys.exit(130)
+    sys.exit(exit_status_of(main))

@@ -14,6 +14,8 @@ from typing import TypeVar
 import numpy as np
 import psutil
 
+from elasticrl.errors import RunError
+
 from .progress import STEPS, Follower, solved_row, steady_window
 
 Found = TypeVar("Found")
@@ -38,7 +40,7 @@ NO_TELEMETRY = {
 JANITORS = ("torch_shm_manager", "resource_tracker")
 
 
-class BenchmarkError(Exception):
+class BenchmarkError(RunError):
     pass
 
 

@@ -1,0 +1,208 @@
+"""Every command in the manual runs. There is one test for each page, named after it."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import re
+import shutil
+import sys
+
+import pytest
+import yaml
+
+from tests.integration.lab import ROOT, free_address, wait_for
+from tests.manual.reader import PAGES, SMALL, Reader, commands
+from tests.shared_data import reference
+from tests.sharing.stand_in_hub import USER, StandInHub
+from tests.slurm import gated
+from tests.slurm.site import Site, until_training, why_unavailable
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+SMALL_GAMES = "ttyrec_batch_size=2 ttyrec_unroll_length=4 ttyrec_cpus=1"
+
+
+def page_of(test_name):
+    return next(page for page in PAGES if f"test_{page.stem.lower()}" == test_name)
+
+
+@pytest.fixture
+def reader(lab, request):
+    reader = Reader(lab, page_of(request.node.name))
+    for name in ("examples", "tools"):
+        (lab.folder / name).symlink_to(ROOT / name)
+    yield reader
+    assert reader.unread == [] or reader.unread == Reader(lab, reader.page).unread  # if skipped
+
+
+def record_games(reader, folder):
+    options = "--episodes 3 --max-steps 60 --seed 1"
+    reader.shell(f"elasticrl dataset record {folder} {options}").wait()
+
+
+def test_every_page_with_commands_has_a_test():
+    tested = {page_of(name) for name in globals() if re.fullmatch("test_[a-z]+", name)}
+    assert [page.name for page in PAGES if commands(page) and page not in tested] == []
+
+
+def test_readme(reader, lab):
+    (lab.folder / ".venv").symlink_to(sys.prefix)
+    shutil.copy(ROOT / "Makefile", lab.folder)
+    assert "To train NetHack" in reader.run("make train", "--old-file=.venv/runtime.done")
+    assert "Finished" in reader.run("python -m elasticrl.experiment", f"{SMALL} total_steps=16")
+
+    reader.swaps = {"127.0.0.1:4431": (address := free_address())}
+    reader.start("python -m elasticrl.broker", address).until_said("listening")
+    peers = [reader.start("python -m elasticrl.experiment connect", SMALL) for _ in range(2)]
+    for peer in peers:
+        peer.until_said("peers 2")
+    assert all("The same command resumes" in peer.stop() for peer in peers)
+
+
+def test_architecture(reader):
+    reader.run("python -m elasticrl.experiment", "seed=1")
+    played = reader.shell("elasticrl eval latest --greedy --json -n 30").wait()
+    assert json.loads(played)["returns"] == [1.0] * 30
+
+
+def test_configuration(reader):
+    assert reader.run("python -m elasticrl.experiment").count("Finished") == 1
+    assert "name: CartPole-v1" in reader.run("python -m elasticrl.experiment")
+    assert reader.run("python -m elasticrl.experiment", "savedir=swept").count("Finished") == 2
+
+
+def test_chaos(reader, lab):
+    reader.run("python tools/chaos.py --faults", swaps={"1000": "3"})
+    brief = {"interval=20 log_interval=5": f"interval=1 {SMALL}", "60 --pace 60": "0.3 --pace 3"}
+    reader.run("python tools/chaos.py --config-name", swaps=brief)
+    assert (lab.folder / "endurance/usage.jsonl").read_text()
+
+
+def test_cloning(reader, lab):
+    (lab.folder / "hihack").mkdir()
+    flags = reference("checkpoint_layout")["checkpoint"]["flags"]
+    (lab.folder / "hihack/experiment_config.yaml").write_text(yaml.safe_dump(flags))
+    record_games(reader, "data/hihack")
+    small = f"{SMALL} {SMALL_GAMES} ttyrec_envpool_size=1 num_transformer_layers=1 total_steps=16"
+    assert "Finished" in reader.run("python -m elasticrl.experiment", small)
+
+
+def test_control(reader, lab):
+    brief = "total_steps=200 replay_warmup=100 batch_size=8 virtual_batch_size=8 hidden_size=16"
+    reader.run("elasticrl train --config-name drq_pendulum", brief)
+    reader.run("elasticrl eval latest", "-n 2")
+    has_suite = importlib.util.find_spec("dm_control")  # which does not install on Python 3.13
+    small = "replay_capacity=1000 total_steps=104" + ("" if has_suite else " --help")
+    reader.run("elasticrl train --config-name drq_dmc", f"{brief} {small}")
+    reader.run("elasticrl train --config-name mql_goals", brief)
+    reader.run("elasticrl adapt latest", "--new-updates 2 --old-updates 2 --eval-episodes 2")
+    assert (lab.folder / "paths.png").exists()
+    assert (lab.folder / "adapted.tar").exists()
+
+
+def test_datasets(reader):
+    record_games(reader, "data/hihack")
+    reader.run("elasticrl dataset info")
+    reader.run("elasticrl train", f"{SMALL} {SMALL_GAMES}", {"1e6": "16"})
+    reader.run("elasticrl eval", "env.max_episode_steps=20", {"100": "2"})
+    reader.run("elasticrl dataset record", "--max-steps 20", {"20": "1"})
+    reader.python(0, after="assert batch['tty_chars'].shape == (32, 128, 24, 80)")
+
+
+def test_environments(reader):
+    reader.python(0, after="assert step.episode_length.max() > 10")
+
+
+def test_kernel(reader):
+    inputs = """
+import torch
+behavior_logits, target_logits = torch.randn(2, 5, 3, 4, requires_grad=True)
+actions, bootstrap_value = torch.zeros(5, 3, dtype=torch.int64), torch.zeros(3)
+discounts, rewards, values = torch.rand(3, 5, 3)
+"""
+    reader.python(0, inputs, "loss.backward()")
+
+
+def test_monitoring(reader, lab):
+    brief = "total_steps=2e4 log_interval=0.05"
+    reader.shell(f"elasticrl train -cn debug group=appo {brief}").wait()
+    reader.shell(f"elasticrl train -cn debug group=impala algorithm=impala {brief}").wait()
+    reader.run("elasticrl plot latest")
+    reader.run("elasticrl plot runs")
+    assert "solved" in (lab.folder / "both.svg").read_text()
+
+    reader.run("python -m elasticrl.experiment", brief)
+    reader.python(0, after="assert last_row['global/env_train_steps'] >= 2e4")
+    assert "global/mean_episode_return" in reader.run("tensorboard", "--inspect")
+
+
+def test_recipes(reader):
+    record_games(reader, "games")
+    small = {"GAMES": "games", "80000": "64", "ttyrec_batch_size=32": "ttyrec_batch_size=2"}
+    assert "Finished" in reader.run("elasticrl train", swaps=small)
+
+
+def test_sharing(reader, lab, monkeypatch):
+    reader.shell("elasticrl train -cn debug").wait()
+    with StandInHub() as hub:
+        monkeypatch.setattr(os, "environ", hub.environment(lab.folder / "hub"))
+        reader.swaps = {"USER/": f"{USER}/"}
+        reader.run("elasticrl eval latest")
+        reader.run("elasticrl eval latest -n 1")
+        reader.run("elasticrl export latest policy")
+        reader.run("elasticrl export latest policy --overwrite")
+        shutil.rmtree(lab.folder / "policy")
+        hub.repositories.clear()
+        reader.run("elasticrl export latest policy --video")
+    shutil.rmtree(lab.folder / "policy")
+    (lab.folder / "policy").mkdir()
+    for name, content in hub.repositories[f"{USER}/NAME"]["files"].items():  # as hf download does
+        (lab.folder / "policy" / name).write_bytes(content)
+    reader.run("elasticrl eval policy")
+    inputs = "import torch; inputs = dict(state=torch.zeros(1, 1, 4), done=torch.ones(1, 1) > 0)"
+    reader.python(0, inputs, "assert outputs['policy_logits'].shape == (1, 1, 2)")
+    reader.python(1, after="assert action in (0, 1)")
+
+
+def test_sweeps(reader):
+    assert "Pareto" in reader.run("elasticrl sweep", "--trials 2")
+
+
+@pytest.mark.skipif(why_unavailable() is not None, reason=why_unavailable() or "")
+def test_cluster(reader, lab):
+    savedir, broker = lab.folder / "runs/elasticrl/friday", lab.broker()
+    idling = " ".join(["-cn debug", *gated.settings(lab.folder / "gate", 10**10)])
+    on_loopback = f"--broker-listen=127.0.0.1:0 {idling}"
+    with contextlib.closing(Site(lab, nodes=2)) as site:
+        reader.env |= site.env
+        reader.swaps = {"scavenge": "low", "login1:4431": broker.address}
+        small = {"-n 8": "-n 2", "--gpus 1 --cpus 10 --mem 32G": "--cpus 1"}
+        submitted = reader.run("elasticrl sbatch", on_loopback, small)
+        array = re.search(r"job array (\d+)", submitted)[1]
+        until_training(savedir, f"{array}_1", restarts=0)
+        reader.start("elasticrl status").until_said("2 peers")
+        reader.run("elasticrl plot")
+        added = reader.run("elasticrl sbatch", on_loopback, {"-n 4 ...": "-n 1"})
+        added = re.search(r"job array (\d+)", added)[1]
+        until_training(savedir, f"{added}_0", restarts=0, peers=3)
+        reader.run("scancel", swaps={"1234_7": f"{array}_1"})
+        reader.run("scancel", added, {"1234": array})
+        assert site.ending(f"{added}_0")[0] == "CANCELLED"
+
+        def run_named(name):
+            return {"group=friday": f"group={name} -cn debug"}
+
+        small = {"0-7 --gpus=1": "0-1"} | run_named("wrapped")
+        array = reader.run("sbatch", swaps=small).split()[-1]
+        assert site.ending(f"{array}_1")[0] == "COMPLETED"
+        small = {"=4 --gpus-per-task=1": "=2"} | run_named("started")
+        assert "Finished" in reader.run("srun", swaps=small)
+        small = {"hydra.launcher.gpus_per_node=1": "", "(8)": "(2)"} | run_named("launched")
+        reader.run("python -m elasticrl.experiment --multirun", swaps=small)
+        for name in ("wrapped", "started", "launched"):
+            wait_for(savedir.with_name(name).joinpath("checkpoint.tar").exists, name)
+
+    reader.run("elasticrl train", f"{SMALL} total_steps=32", {"--peers 4": "--peers 2"})
+    reader.swaps = dict.fromkeys(["0.0.0.0:4431", "login1:4431"], free_address())
+    reader.start("elasticrl broker").until_said("listening")
+    assert "Finished" in reader.run("python -m elasticrl.experiment", swaps=run_named("own"))
