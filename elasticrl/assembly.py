@@ -15,8 +15,8 @@ from elasticrl.algorithms.ppo import Ppo
 from elasticrl.catalog import Task, build_model, find_task, users_class
 from elasticrl.config import Config
 from elasticrl.control.drq import Drq
-from elasticrl.envs.memory import gibibytes, memory_limit
 from elasticrl.errors import UserError
+from elasticrl.machine import gibibytes, memory_limit
 from elasticrl.models.contract import Model
 from elasticrl.models.normalising import normalisers_of
 from elasticrl.models.runner import Runner

@@ -18,6 +18,7 @@ from elasticrl.config import Config
 from elasticrl.envs import EnvPool
 from elasticrl.envs.swarming import Swarming
 from elasticrl.errors import RunError, UserError
+from elasticrl.machine import available_cores
 from elasticrl.reporting.outputs import open_sinks
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.reporting.text_log import FileHandler, ScreenHandler, logging_to
@@ -82,6 +83,7 @@ def _prepare(stack: ExitStack, config: Config, stop: StopRequest) -> tuple[Peer,
     directory.create()
     stack.enter_context(logging_to(FileHandler(directory.localdir), config.log_fmt))
     assembly = assemble(config, resumed, device)
+    directory.link_latest()
     peer = _make_peer(stack, assembly, directory, stop)
     if resumed:
         peer.accumulator.set_progress(progress)
@@ -141,7 +143,8 @@ def _make_peer(
     sinks = stack.enter_context(open_sinks(config, flags, directory))
     monitor = Monitor(replica, group, accumulator, sinks, config)
     archivist = Archivist(directory, replica, accumulator, config, flags)
-    evaluator = stack.enter_context(closing(Evaluator(archivist, directory.localdir, config)))
+    evaluator = Evaluator(archivist, directory.localdir, config, str(device))
+    stack.enter_context(closing(evaluator))
     parts = (group, accumulator, replica, monitor, archivist, evaluator, directory)
     return Peer(*parts, stop, config.total_steps)
 
@@ -153,7 +156,7 @@ def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
     config, task, replica = assembly
     runner, algorithm = replica.runner, replica.algorithm
     size = sum(parameter.numel() for parameter in runner.model.parameters())
-    plan = resources.plan_cores(config, resources.available_cores(), runner.device, size)
+    plan = resources.plan_cores(config, available_cores(), runner.device, size)
     torch.set_num_threads(plan.threads)
     env_seed, action_seed, learner_seed = _seeds(config, peer)
     torch.manual_seed(learner_seed)

@@ -13,10 +13,10 @@ from elasticrl.catalog import Task, build_model, find_task
 from elasticrl.config import Config, from_flags
 from elasticrl.envs import EnvPool
 from elasticrl.errors import UserError
+from elasticrl.machine import available_cores
 from elasticrl.models.contract import Model
 from elasticrl.models.runner import Runner
 from elasticrl.training.evaluation import play_episodes
-from elasticrl.training.resources import available_cores
 from elasticrl.training.stepping import Stepper
 from elasticrl.weights import Checkpoint, misfit, read_checkpoint
 

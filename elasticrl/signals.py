@@ -1,13 +1,16 @@
-"""Turns every signal that a scheduler or a user sends into one request: save and leave."""
+"""How processes end: any signal from a scheduler or a user means save and leave."""
 
+import ctypes
 import os
 import signal
 import time
+from collections.abc import Callable
 from types import FrameType
 
 LEAVE_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP)
 # One Ctrl-C can arrive twice: from the terminal, and again from a wrapper that passes it on.
 SAME_CTRL_C_SECONDS = 0.25
+_PR_SET_PDEATHSIG = 1
 
 
 class StopRequest:
@@ -39,3 +42,15 @@ def ignore_leave_signals() -> None:
     """For the way out, when Python drops its handlers and a repeat would change the status."""
     for number in LEAVE_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+def dying_with_this_process() -> Callable[[], None]:
+    """For `Popen`'s `preexec_fn`: the kernel kills the child when the calling thread ends."""
+    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+
+    def in_the_child() -> None:
+        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != parent:  # it has died already
+            os._exit(1)
+
+    return in_the_child

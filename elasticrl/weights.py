@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from elasticrl.errors import UserError
+from elasticrl.files import CHECKPOINT
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ def read_checkpoint(path: str | os.PathLike[str], *, header_only: bool = False) 
     if folder := _exported_folder(path):
         return _read_export(folder)
     if os.path.isdir(path):
-        path /= "checkpoint.tar"
+        path /= CHECKPOINT
     try:
         # One descriptor for both reads, as the leader may replace the file at any time.
         with path.open("rb") as file:
@@ -83,7 +84,7 @@ def _exported_folder(path: Path) -> Path | None:
     if path.name in (EXPORTED_WEIGHTS, EXPORTED_CONFIG) and os.path.isfile(path):
         return path.parent
     has_export = any(os.path.exists(path / name) for name in (EXPORTED_WEIGHTS, EXPORTED_CONFIG))
-    return path if has_export and not os.path.exists(path / "checkpoint.tar") else None
+    return path if has_export and not os.path.exists(path / CHECKPOINT) else None
 
 
 def _read_export(folder: Path) -> Checkpoint:

@@ -19,7 +19,7 @@ from rivals.measure import Command, Trial
 from elasticrl.cli import exit_status_of
 from elasticrl.errors import UserError
 
-NETHACK, CARTPOLE = "bench_nethack", "bench_cartpole"
+NETHACK = "bench_nethack"
 TWO_PEERS_TARGET = 1.8
 MEMORY_TARGET_GB = 1.2
 FACTOR = 10
@@ -111,13 +111,13 @@ def compare_sizes(config: str, args: argparse.Namespace, runs: list[dict]) -> st
     return text
 
 
-def main() -> None:
+def main() -> int:
     parts = ("peers", "cartpole", "nethack")
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--parts", nargs="+", choices=parts, default=parts)
     add("--repeats", type=int, default=3, help="of the comparison of peers")
-    add("--seconds", type=float, default=6, help="of a rate's window; half that for CartPole")
+    add("--seconds", type=float, default=12, help="of a rate's window; half that for CartPole")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of our configs")
     add("--json", type=Path, default=Path(__file__).parents[1] / "build/rivals/scaling.json")
     args = parser.parse_args()
@@ -135,6 +135,7 @@ def main() -> None:
     finally:
         report.save(args.json, runs)
         print(f"\nRaw runs: {args.json}", file=sys.stderr)
+    return 0
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import contextlib
 import importlib
 import io
 import os
+import select
 import sys
 from collections.abc import Callable, Sequence
 from types import MappingProxyType
@@ -73,6 +74,11 @@ def exit_status_of(action: Callable[[], int]) -> int:
     except RunError as error:
         _complain(str(error))
         return error.exit_status
+    except BrokenPipeError:
+        if not _has_lost_its_reader():
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush fails
+        return 0
     except KeyboardInterrupt:
         _complain("Interrupted.")
         return 1
@@ -94,6 +100,13 @@ def _parse(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     return args
+
+
+def _has_lost_its_reader() -> bool:
+    """Whether standard output is a pipe that was closed, as by `| head`."""
+    poller = select.poll()
+    poller.register(sys.stdout, select.POLLERR)
+    return bool(poller.poll(0))
 
 
 def _complain(message: str) -> None:

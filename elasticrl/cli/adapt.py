@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import io
 import json
 import secrets
 from contextlib import closing
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from elasticrl.control.config import AdaptationConfig
 from elasticrl.errors import UserError
+from elasticrl.files import absolute, replacing
 
 if TYPE_CHECKING:
     from elasticrl.control.episodes import Episode
@@ -38,15 +38,17 @@ HELP = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = EXAMPLES
     add = parser.add_argument
-    add("checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint, or a run's folder")
+    add("checkpoint", type=absolute, metavar="CHECKPOINT", help="a checkpoint, or a run's folder")
     add("overrides", nargs="*", metavar="key=value", help="the new task, and settings to change")
     for name, default in dataclasses.asdict(AdaptationConfig()).items():
         option, text = f"--{name.replace('_', '-')}", f"{HELP[name]} (default: {default})"
         add(option, type=type(default), default=default, metavar="N", help=text)
-    add("--replay", type=Path, metavar="FOLDER", help="(default: replay, beside the checkpoint)")
+    add(
+        "--replay", type=absolute, metavar="FOLDER", help="(default: replay, beside the checkpoint)"
+    )
     add("--seed", type=int, metavar="S", help="for environments, actions and samples")
-    add("--output", "-o", type=Path, metavar="FILE", help="save the adapted checkpoint")
-    add("--plot", type=Path, metavar="FILE", help="draw the paths, from info['position']")
+    add("--output", "-o", type=absolute, metavar="FILE", help="save the adapted checkpoint")
+    add("--plot", type=absolute, metavar="FILE", help="draw the paths, from info['position']")
     add("--before-only", action="store_true", help="play and plot, with any checkpoint")
     add("--json", action="store_true", help="print one JSON object")
 
@@ -62,11 +64,16 @@ def run(args: argparse.Namespace) -> int:
 
     from elasticrl.control.trajectories import plot_trajectories
     from elasticrl.reporting.text_log import ScreenHandler, logging_to
-    from elasticrl.saved import load_agent
+    from elasticrl.saved import agent_of
+    from elasticrl.training.replica import progress_of
+    from elasticrl.weights import read_checkpoint
 
     torch.set_num_threads(1)
     with logging_to(ScreenHandler(), "%(message)s"):
-        agent = load_agent(args.checkpoint, ["device=auto", "tasks=null", *args.overrides])
+        checkpoint = read_checkpoint(args.checkpoint)
+        agent = agent_of(
+            checkpoint, args.checkpoint, ["device=auto", "tasks=null", *args.overrides]
+        )
         played, ess = _play_and_adapt(agent, settings, args)
     report: dict[str, Any] = {
         name: fmean(episode.total_reward for episode in episodes)
@@ -75,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     report |= {"ess": ess, "episodes": settings.eval_episodes}
     print(json.dumps(report) if args.json else _in_words(report))
     if args.output:
-        _save(agent, args.output)
+        _save(agent, dataclasses.asdict(progress_of(checkpoint)), args.output)
     if args.plot:
         plot_trajectories(played, args.plot)
     return 0
@@ -112,7 +119,7 @@ def _play_and_adapt(
         if args.before_only:
             return {"before": before}, None
         assert isinstance(model, DrqModel)
-        checkpoint = args.checkpoint.expanduser()
+        checkpoint = args.checkpoint
         beside = (checkpoint if checkpoint.is_dir() else checkpoint.parent) / storage.FOLDER
         old = read_replays(args.replay or beside, model.layout, config.replay_memory)
         with model.exploring(settings.noise):
@@ -123,18 +130,15 @@ def _play_and_adapt(
         return {"before": before, "after": evaluate()}, adaptation.ess
 
 
-def _save(agent: "Agent", path: Path) -> None:
+def _save(agent: "Agent", progress: dict[str, Any], path: Path) -> None:
     """The weights and the new task's settings: enough for `eval` and `warmstart_from_path`."""
-    import torch
+    from elasticrl.training.checkpoints import contents, serialised
 
-    from elasticrl.training.checkpoints import write_fenced
-    from elasticrl.weights import FORMAT
-
-    state, buffer = {"model": agent.model.state_dict()}, io.BytesIO()
-    torch.save({"format": FORMAT, "learner_state": state, "flags": agent.config.to_flags()}, buffer)
+    state = {"model": agent.model.state_dict(), "progress": progress}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_fenced(path, buffer.getbuffer(), lambda: False)
+        with replacing(path) as file:
+            file.write(serialised(contents(state, agent.config.to_flags())))
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Change --output.") from error
 

@@ -3,15 +3,14 @@
 import argparse
 import contextlib
 import functools
-import os
 import shlex
 import time
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from elasticrl.cli.lifetime import run_until_stopped
 from elasticrl.errors import UserError
+from elasticrl.files import absolute, replacing
 from elasticrl.signals import StopRequest
 
 DEFAULT_ADDRESS = "127.0.0.1:4431"
@@ -33,13 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--announce",
-        type=_path,
+        type=absolute,
         metavar="FILE",
         help="keep the address in this file. Peers with connect=@FILE follow a broker that moves",
     )
     parser.add_argument(
         "--while-queued",
-        type=_path,
+        type=absolute,
         metavar="FILE",
         help="exit once all of the SLURM jobs whose ids are in this file have ended",
     )
@@ -93,14 +92,11 @@ def _for_other_nodes(address: str) -> str:
 @contextlib.contextmanager
 def _announced(file: Path, address: str) -> Iterator[None]:
     """A reader sees the old address or the new one, and never part of one."""
-    draft = file.parent / f".{file.name}.{uuid.uuid4().hex}"
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(f"{address}\n")
-        draft.replace(file)
+        with replacing(file) as draft:
+            draft.write(f"{address}\n".encode())
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
         raise UserError(
             f"Cannot write the broker's address to {file}: {error.strerror}. "
             "Give --announce a file in a folder that you can write to."
@@ -111,7 +107,3 @@ def _announced(file: Path, address: str) -> Iterator[None]:
         with contextlib.suppress(OSError, ValueError):
             if file.read_text().strip() == address:  # else a successor has announced itself
                 file.unlink()
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(text)))

@@ -8,6 +8,7 @@ from typing import Any
 
 from elasticrl.cli import positive_int
 from elasticrl.errors import UserError
+from elasticrl.machine import available_cores
 
 INFO_EXAMPLES = """\
   elasticrl dataset info data/hihack
@@ -80,7 +81,7 @@ def _info(args: argparse.Namespace) -> None:
     from elasticrl.nethack.dataset.summary import summarize
 
     index = index_location(args.db_filename) if args.db_filename else None
-    summary = summarize(resolved(args.path), index, threads=len(os.sched_getaffinity(0)))
+    summary = summarize(resolved(args.path), index, threads=available_cores())
     if args.json:
         print(json.dumps(summary, indent=2))
     else:
@@ -91,8 +92,8 @@ def _info(args: argparse.Namespace) -> None:
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
-    from elasticrl.nethack.dataset.folder import printable
     from elasticrl.nethack.dataset.ttyrec import STRATEGIES
+    from elasticrl.reporting.text import printable
 
     def name(entry: dict[str, Any]) -> str:
         return os.path.relpath(entry["path"], summary["root"])
@@ -133,7 +134,7 @@ def _record(args: argparse.Namespace) -> None:
     if args.character is not None:
         NetHackConfig(character=args.character).check()
         settings["config"].character = args.character
-    out = Path(os.path.expanduser(args.out))
+    out = Path(args.out).expanduser()
     for game in record_games(out, episodes=args.episodes, seed=args.seed, **settings):
         print(f"{game.path}: {game.frames:,} frames, score {game.score:,}", flush=True)
 

@@ -6,7 +6,6 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from elasticrl.errors import UserError
@@ -37,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     from elasticrl.reporting.text import printable
 
     console = Console()
-    with contextlib.suppress(BrokenPipeError, *[KeyboardInterrupt] * args.watch):
+    with contextlib.suppress(*[KeyboardInterrupt] * args.watch):
         for directory in _looks(args.address, args.watch):
             if args.json:
                 print(json.dumps(directory, default=repr), flush=True)
@@ -64,11 +63,7 @@ def _looks(address: str, go_on: bool) -> Iterator[dict[str, Any]]:
 
 def _look(address: str) -> dict[str, Any]:
     from elasticrl import cluster
+    from elasticrl.cluster.address import resolve_address
 
-    if address.startswith("@"):  # read each time, since the broker may move
-        try:
-            address = Path(address[1:]).read_text(errors="replace").strip()
-        except OSError as error:
-            raise UserError(f"Cannot read {address[1:]}: {error.strerror}.") from error
-    cluster.parse_address(address)  # before the next line imports torch
+    address = resolve_address(address)  # each time, since the broker may move
     return {"broker": address, **cluster.read_directory(address, TIMEOUT_SECONDS)}

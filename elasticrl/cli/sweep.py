@@ -4,12 +4,12 @@ import argparse
 import functools
 import json
 import logging
-import os
 from pathlib import Path
 
 from elasticrl.cli import positive_int
 from elasticrl.cli.lifetime import run_until_stopped
 from elasticrl.errors import RunError, UserError, import_extra
+from elasticrl.files import absolute
 from elasticrl.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 EXAMPLES = """examples:
   elasticrl sweep examples/sweep_cartpole.yaml
   elasticrl sweep search.yaml --trials 50 --parallel 8 total_steps=1e7
-  elasticrl sweep search.yaml --report
+  elasticrl sweep search.yaml --report total_steps=1e7
 """
 
 
@@ -51,7 +51,7 @@ def _sweep(args: argparse.Namespace, stop: StopRequest | None) -> bool:
 
     file = Path(args.file).expanduser()
     plan = read_plan(file, args.overrides, trials=args.trials, parallel=args.parallel)
-    folder = Path(os.path.abspath(os.path.expanduser(args.dir or f"runs/sweeps/{file.stem}")))
+    folder = absolute(args.dir or f"runs/sweeps/{file.stem}")
     if "${" in str(folder):
         raise UserError(f"Hydra would read the '${{' in {folder} as a reference. Set --dir.")
     finished = False

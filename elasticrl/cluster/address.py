@@ -2,8 +2,10 @@
 
 import contextlib
 import ipaddress
+import os
 import re
 import socket
+from pathlib import Path
 
 import psutil
 
@@ -23,6 +25,19 @@ def parse_address(text: str) -> Address:
             "127.0.0.1:4431, node7:4431 or [::1]:4431."
         )
     return match["v6"] or match["host"], int(match["port"])
+
+
+def resolve_address(text: str) -> str:
+    """HOST:PORT as it is, or the one that `@FILE` holds now."""
+    if text.startswith("@"):
+        try:
+            text = Path(os.path.expanduser(text[1:])).read_text(errors="replace").strip()
+        except OSError as error:
+            raise UserError(
+                f"Cannot read the broker's address from {text[1:]}: {error.strerror}."
+            ) from error
+    parse_address(text)
+    return text
 
 
 def format_address(host: str, port: int) -> str:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from elasticrl.cluster.address import parse_address
-from elasticrl.errors import UserError
+from elasticrl.errors import UserError, require_positive
 
 
 @dataclass
@@ -39,15 +39,10 @@ class ClusterConfig:
         is_address = self.connect is not None and not self.connect.startswith("@")
         if is_address and parse_address(str(self.connect))[1] == 0:
             raise UserError(f"connect={self.connect} needs the port that the broker listens on.")
-        for key in ("connect_timeout", "peer_timeout", "stall_timeout"):
-            if not getattr(self, key) > 0:
-                raise UserError(f"{key} must be above 0 seconds, not {getattr(self, key)}.")
         if not 0.5 <= self.peer_timeout < math.inf:
             raise UserError(
                 f"peer_timeout must be finite and at least 0.5 seconds, not {self.peer_timeout}."
             )
-        for key in ("virtual_batch_size", "min_peers", "resync_interval"):
-            if getattr(self, key) < 1:
-                raise UserError(f"{key} must be at least 1, not {getattr(self, key)}.")
-        if self.max_gradient_lag < 0:
-            raise UserError(f"max_gradient_lag must be at least 0, not {self.max_gradient_lag}.")
+        require_positive(self, "connect_timeout", "stall_timeout")
+        require_positive(self, "virtual_batch_size", "min_peers", "resync_interval")
+        require_positive(self, "max_gradient_lag", or_zero=True)

@@ -19,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from elasticrl.config.schema import Config
 from elasticrl.config.values import alternatives, build, key_types, unknown_key
 from elasticrl.errors import UserError, suggestion
+from elasticrl.files import absolute
 
 DEFAULT_CONFIG = "nethack"
 FREE_PREFIX = "env.kwargs."
@@ -44,10 +45,8 @@ def load_config(
     values |= {key: defaults[key] for key in NULL_MEANS_DEFAULT if values[key] is None}
     config: Config = build(Config, _resolved(values))
     config.check()
-    for key in key_types(Config):
-        is_path = key in ("savedir", "localdir") or "path" in key
-        if is_path and (path := getattr(config, key)):
-            setattr(config, key, os.path.abspath(os.path.expanduser(path)))
+    for key, path in config.paths().items():
+        setattr(config, key, str(absolute(path)))
     return config
 
 

@@ -33,7 +33,7 @@ NETHACK_ARCHITECTURE = (
 
 @dataclass
 class UnusedConfig:
-    """Keys of hihack's config that its own trainer never reads. They do nothing here either."""
+    """Keys of hihack's config that do nothing in its own trainer, and nothing here either."""
 
     #: A label for the logged config.
     exp_point: str = "point-A"
@@ -49,6 +49,8 @@ class UnusedConfig:
     rms_epsilon: float = 1e-6
     #: Not used.
     rms_momentum: float = 0.0
+    #: Not used: a hard Gumbel-softmax draw is the same at any temperature.
+    gumbel_softmax_tau: float = 1.0
 
     def check(self) -> None:
         """Any value will do."""
@@ -112,6 +114,11 @@ class Config(
     def to_flags(self) -> dict[str, Any]:
         """Plain data, as a checkpoint stores it."""
         return dataclasses.asdict(self)
+
+    def paths(self) -> dict[str, str]:
+        """The settings that name a file or a folder, where they are set."""
+        named = {key: value for key, value in vars(self).items() if "path" in key and value}
+        return {"savedir": self.savedir, "localdir": self.localdir, **named}
 
     def update_settings(self) -> dict[str, Any]:
         """What shapes an update, and so must be the same on every peer of a group."""

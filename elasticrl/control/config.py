@@ -110,21 +110,14 @@ class ControlConfig(DrqConfig, ReplayConfig, DrqModelConfig, ActorCriticConfig):
 
 @dataclass
 class AdaptationConfig:
-    """The options of `elasticrl adapt`."""
+    """The options of `elasticrl adapt`, whose --help explains them."""
 
-    #: Episodes of the new task that are played, with exploration noise, to learn from.
     episodes: int = 10
-    #: That noise's deviation. A policy that is wrong for the task must be made to stray far.
-    noise: float = 1.0
-    #: Episodes that are played without noise, before and after, to measure the return.
+    noise: float = 1.0  # a policy that is wrong for the task must be made to stray far
     eval_episodes: int = 10
-    #: Updates on the new episodes alone.
     new_updates: int = 100
-    #: Later updates, which add old samples under their propensity weights.
     old_updates: int = 100
-    #: No old sample weighs more than this many new ones.
     weight_clip: float = 1.5
-    #: The squared distance from the trained weights costs this times (1 - ESS).
     proximal_cost: float = 0.01
 
     def check(self) -> None:

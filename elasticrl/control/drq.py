@@ -17,8 +17,8 @@ from elasticrl.control.config import ControlConfig
 from elasticrl.control.losses import drq_losses
 from elasticrl.control.model import DrqModel
 from elasticrl.control.replay import Replay, Transitions, frame_bytes
-from elasticrl.envs.memory import gibibytes, memory_limit
 from elasticrl.errors import UserError
+from elasticrl.machine import gibibytes, memory_limit
 from elasticrl.nest import map_leaves
 from elasticrl.stats import Statistics
 

@@ -9,7 +9,6 @@ import logging
 import re
 import time
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ import numpy as np
 
 from elasticrl.control.claims import Claim
 from elasticrl.control.replay import Layout, Replay, Segment, frame_bytes
+from elasticrl.files import replacing
 
 log = logging.getLogger(__name__)
 
@@ -106,8 +106,8 @@ class ReplayStore:
         self._claim = self._claim or Claim.new(self._root)
         folder = self._claim.folder
         if not (folder / DESCRIPTION).exists():
-            with _replacing(folder / DESCRIPTION) as temporary:
-                temporary.write_text(json.dumps(self._description, indent=1) + "\n")
+            with replacing(folder / DESCRIPTION) as draft:
+                draft.write(json.dumps(self._description, indent=1).encode() + b"\n")
         for file in segment_files(folder):
             if file.stop <= replay.end - replay.capacity:
                 file.path.unlink(missing_ok=True)
@@ -164,18 +164,8 @@ def read_segment(file: SegmentFile, layout: Layout) -> Segment | None:
 
 def _write_segment(path: Path, segment: Segment) -> None:
     frames: dict[str, Any] = {f"frames/{key}": array for key, array in segment.frames.items()}
-    with _replacing(path) as temporary, temporary.open("wb") as file:
+    with replacing(path) as file:
         np.savez(file, previous=segment.previous, terminal=segment.terminal, **frames)
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    temporary = path.with_name(f"{path.name}.tmp")
-    try:
-        yield temporary
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _set_aside(path: Path, fault: str) -> None:

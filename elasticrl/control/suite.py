@@ -18,6 +18,7 @@ from elasticrl.envs.factory import build_with_kwargs
 from elasticrl.errors import UserError, import_extra, suggestion
 
 PREFIX = "dm_control/"
+VIDEO_SIZE = 240
 RENDERING_CURE = (
     "Install libosmesa6, or libegl1 and a driver for it, and choose between them with "
     "MUJOCO_GL=osmesa or MUJOCO_GL=egl."
@@ -67,6 +68,7 @@ class ControlSuite(gymnasium.Env):
         self._size = size
         self._camera = (2 if tasks[name][0] == "quadruped" else 0) if camera is None else camera
         self._shadows = shadows
+        self.metadata = {"render_fps": 1 / (action_repeat * self._env.control_timestep())}
 
         bounds = self._env.action_spec()
         low, high = (np.broadcast_to(end, bounds.shape) for end in (bounds.minimum, bounds.maximum))
@@ -95,25 +97,28 @@ class ControlSuite(gymnasium.Env):
         terminated = bool(step.last() and step.discount == 0)
         return self._observe(step), reward, terminated, step.last() and not terminated, {}
 
+    def render(self) -> Any:
+        return self._render(VIDEO_SIZE)
+
     def close(self) -> None:
         self._env.physics.free()  # left to the interpreter's exit, OSMesa prints a traceback
 
     def _observe(self, step: Any) -> dict[str, np.ndarray]:
         observation = {}
         if "pixels" in self._parts:
-            observation["pixels"] = self._render()
+            observation["pixels"] = self._render(self._size)
         if "state" in self._parts:
             parts = [np.ravel(part) for part in step.observation.values()]
             observation["state"] = np.concatenate(parts, dtype=np.float32)
         return observation
 
-    def _render(self) -> np.ndarray:
+    def _render(self, size: int) -> np.ndarray:
         physics = self._env.physics
         if not self._shadows:  # read when the first frame is rendered
             physics.model.vis.quality.offsamples = physics.model.vis.quality.shadowsize = 0
         flags = {} if self._shadows else {"shadow": False, "reflection": False}
         try:
-            return physics.render(self._size, self._size, self._camera, render_flag_overrides=flags)
+            return physics.render(size, size, self._camera, render_flag_overrides=flags)
         except ValueError as error:
             raise UserError(f"Change env.kwargs.camera or .size: {summary(error)}") from error
         except (ImportError, RuntimeError) as error:

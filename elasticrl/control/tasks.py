@@ -58,6 +58,9 @@ class TaskList(gymnasium.Env):
             info = {**info, "return": {self.label: self._return}}
         return keyed(observation), reward, terminated, truncated, info
 
+    def render(self) -> Any:
+        return self._built[self.label].render()
+
     def close(self) -> None:
         while self._built:
             self._built.popitem()[1].close()

@@ -9,7 +9,7 @@ import numpy as np
 
 from elasticrl.control.episodes import Episode
 from elasticrl.errors import UserError, import_extra
-from elasticrl.reporting.plots import STYLE
+from elasticrl.reporting.plots import STYLE, save_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -59,9 +59,5 @@ def plot_trajectories(groups: Mapping[str, list[Episode]], output: Path) -> "Fig
             if goals:
                 axes.plot(*zip(*goals, strict=True), "k*", markersize=14, label="goal")
         axes.legend()
-        try:
-            output.parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(output)
-        except OSError as error:
-            raise UserError(f"Cannot write {output}: {error.strerror}. Choose another.") from error
+        save_figure(figure, output)
     return figure

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from elasticrl.envs.memory import gibibytes, require_memory
+from elasticrl.envs.memory import require_memory
 from elasticrl.envs.spaces import Spaces
 from elasticrl.errors import UserError
+from elasticrl.machine import gibibytes
 
 _CACHE_LINE = 64
 _COLUMNS = (

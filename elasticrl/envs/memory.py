@@ -1,27 +1,11 @@
 """Refuses sizes that cannot fit, before the kernel has to kill something."""
 
-import os
-from pathlib import Path, PurePosixPath
-
 import psutil
 
 from elasticrl.errors import UserError
+from elasticrl.machine import gibibytes, memory_limit
 
 _SMALLEST_TELLING_GROWTH = 128 << 20
-
-
-def memory_limit() -> int:
-    """Bytes of physical memory, or the limit of this job's control group if that is lower."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for line in _read(Path("/proc/self/cgroup")).splitlines():
-        _, controllers, group = line.split(":", 2)
-        name = "memory.limit_in_bytes" if controllers else "memory.max"
-        path = PurePosixPath(group.lstrip("/"))
-        for folder in (path, *path.parents):
-            text = _read(Path("/sys/fs/cgroup", controllers, folder, name)).strip()
-            if text.isdigit():
-                limits.append(int(text))
-    return min(limits)
 
 
 def require_memory(size: float, purpose: str) -> None:
@@ -31,10 +15,6 @@ def require_memory(size: float, purpose: str) -> None:
             f"{purpose} would take {gibibytes(size)}, and there is {gibibytes(limit)} of memory. "
             "Use fewer environments or smaller observations."
         )
-
-
-def gibibytes(size: float) -> str:
-    return f"{size / 2**30:,.2f} GiB"
 
 
 class MemoryForecast:
@@ -56,10 +36,3 @@ class MemoryForecast:
             if growth > _SMALLEST_TELLING_GROWTH:
                 total = growth / self._built * self._num_envs
                 require_memory(total, f"{self._num_envs:,} environments")
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from elasticrl.errors import UserError, suggestion
+from elasticrl.errors import UserError, require_between, require_positive, suggestion
 
 TASK_NAMES = ("challenge", "score", "staircase", "pet", "oracle", "gold", "eat", "scout")
 PENALTY_MODES = ("constant", "always", "linear", "square", "exp")
@@ -63,8 +63,6 @@ class NetHackConfig:
     #: Frames in a transformer's attention window, in acting and learning alike; null for
     #: `unroll_length`. At 1 a frame sees only itself.
     inference_unroll_length: int | None = None
-    #: Has no effect, here or in hihack: a hard Gumbel-softmax draw is the same at any temperature.
-    gumbel_softmax_tau: float = 1.0
 
     #: `CleavedHierarchicalPolicy`: the chance that the strategy is drawn, not the likeliest one.
     eps_greedy: float = 1.0
@@ -109,8 +107,8 @@ def _check_game(config: NetHackConfig) -> None:
 def _check_screen(config: NetHackConfig) -> None:
     if not config.add_image_observation:
         raise UserError("add_image_observation must be true: every NetHack model reads the screen.")
-    if config.crop_dim < 0 or config.pixel_size < 1:
-        raise UserError("crop_dim must be at least 0, and pixel_size at least 1.")
+    require_positive(config, "pixel_size")
+    require_positive(config, "crop_dim", or_zero=True)
     side = (config.crop_dim or 24) * config.pixel_size
     if side < SMALLEST_IMAGE:
         raise UserError(
@@ -120,15 +118,11 @@ def _check_screen(config: NetHackConfig) -> None:
 
 
 def _check_models(config: NetHackConfig) -> None:
-    if config.num_transformer_layers < 1 or config.num_attention_heads < 1:
-        raise UserError("num_transformer_layers and num_attention_heads must be at least 1.")
+    require_positive(config, "num_transformer_layers", "num_attention_heads")
     window = config.inference_unroll_length
     if window is not None and not 1 <= window <= MAX_POSITIONS:
         raise UserError(f"inference_unroll_length must be null or from 1 to {MAX_POSITIONS}.")
-    if not config.gumbel_softmax_tau > 0:
-        raise UserError("gumbel_softmax_tau must be above 0.")
-    if not 0 <= config.eps_greedy <= 1:
-        raise UserError("eps_greedy is a probability: it must be from 0 to 1.")
+    require_between(config, 0, 1, "eps_greedy")
     _check_choice("high_level_model", config.high_level_model, HIERARCHIES[:1])
     _check_choice("low_level_model", config.low_level_model, HIERARCHIES)
     if config.disable_high_level_policy_gradients and config.disable_low_level_policy_gradients:

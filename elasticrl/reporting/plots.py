@@ -8,15 +8,13 @@ import numpy as np
 
 from elasticrl.errors import UserError, import_extra, suggestion
 from elasticrl.reporting.history import RATE, History, Moment, read_history
-from elasticrl.reporting.sink import STEPS
+from elasticrl.reporting.sink import HEADLINES, STEPS
 from elasticrl.reporting.text import compact, printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-#: Without a choice, the first of these that any of the runs has is drawn.
-DEFAULT_METRICS = ("mean_episode_return", "eval_return", "action_accuracy", "total_loss")
 #: A longer curve is drawn faintly, under the means of this many stretches.
 MOST_POINTS = 150
 STYLE = {
@@ -65,7 +63,7 @@ def plot_runs(
     if labels and len(labels) != len(runs):
         raise UserError(f"Give one label for each run: there are {len(labels)} for {len(runs)}.")
     names = [printable(label) for label in labels or _labels(runs)]
-    wanted = [key for metric in metrics or DEFAULT_METRICS for key in _spellings(metric)]
+    wanted = [key for metric in metrics or HEADLINES for key in _spellings(metric)]
     curves = [
         Curve(name, f"C{list(dict.fromkeys(names)).index(name)}", read_history(run, wanted))
         for name, run in zip(names, runs, strict=True)
@@ -76,7 +74,7 @@ def plot_runs(
         if title:
             figure.suptitle(printable(title))
         if output is not None:
-            _save(figure, Path(output))
+            save_figure(figure, Path(output).expanduser())
     return figure
 
 
@@ -95,7 +93,7 @@ def _spellings(metric: str) -> tuple[str, ...]:
 
 def _choose_keys(metrics: Sequence[str], present: frozenset[str]) -> list[str]:
     if not metrics:
-        defaults = [f"global/{metric}" for metric in DEFAULT_METRICS]
+        defaults = [f"global/{metric}" for metric in HEADLINES]
         return [next((key for key in defaults if key in present), defaults[0])]
     keys = []
     for metric in metrics:
@@ -198,7 +196,7 @@ def _mark_changes(panel: "Axes", curves: Sequence[Curve], axis: Axis) -> list:
     return list(entries.values())
 
 
-def _save(figure: "Figure", output: Path) -> None:
+def save_figure(figure: "Figure", output: Path) -> None:
     if output.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise UserError(f"Cannot tell an image format from {output}. Use .png, .svg or .pdf.")
     try:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from elasticrl.errors import UserError
+from elasticrl.files import LATEST_RUN
 from elasticrl.reporting.config import ReportingConfig
 
 SLURM_IDS = ("JOB_ID", "ARRAY_JOB_ID", "ARRAY_TASK_ID", "RESTART_COUNT", "PROCID", "JOB_NODELIST")
@@ -27,13 +28,15 @@ class RunDirectory:
         self.localdir = Path(config.localdir)
 
     def create(self) -> None:
-        """Make the folders and `./latest`, and find out now whether they can be written to."""
+        """Make the folders, and find out now whether they can be written to."""
         with self._writing():
             for folder in (self.savedir, self.localdir):
                 folder.mkdir(parents=True, exist_ok=True)
                 with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
                     probe.write(b"?")
-        _replace_link(Path("latest"), self.savedir)
+
+    def link_latest(self) -> None:
+        _replace_link(Path(LATEST_RUN), self.savedir)
 
     def describe_peer(self, **description: Any) -> None:
         """Write `meta.json`. It never holds the process's environment, which has secrets."""

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 Row = dict[str, Any]
 #: The key of the axis that every curve is drawn on.
 STEPS = "global/env_train_steps"
+#: The first of these that a run has is its main curve.
+HEADLINES = ("mean_episode_return", "eval_return", "action_accuracy", "total_loss")
 
 
 class Member(NamedTuple):

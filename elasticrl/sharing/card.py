@@ -7,6 +7,7 @@ import yaml
 
 from elasticrl.atari.environment import is_atari
 from elasticrl.config import Config
+from elasticrl.control.config import listed_tasks
 from elasticrl.reporting.text import printable
 
 
@@ -74,7 +75,8 @@ def _usage(config: Config, described: dict[str, Any]) -> list[str]:
         _fenced(f"elasticrl eval . {options}", "sh"),
         _fenced('import elasticrl\n\nmodel = elasticrl.load_model(".")', "python"),
     ]
-    names = (config.model, config.env.name)
+    listed = listed_tasks(config, config.env).values() if config.tasks else [config.env]
+    names = (config.model, *(env.name for env in listed))
     if modules := dict.fromkeys(name.rpartition(":")[0] for name in names if ":" in name):
         parts.append(f"Loading imports {' and '.join(map(_code, modules))}, which you must have.")
     if withheld := described["withheld"]:

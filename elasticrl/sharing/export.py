@@ -15,6 +15,7 @@ import torch
 from elasticrl import __version__
 from elasticrl.cluster import Progress
 from elasticrl.errors import UserError
+from elasticrl.files import CHECKPOINT
 from elasticrl.saved import Agent
 from elasticrl.sharing.card import model_card
 from elasticrl.sharing.flags import public_flags
@@ -30,7 +31,7 @@ FILES = (EXPORTED_WEIGHTS, *REPLAYS, CARD, EXPORTED_CONFIG)
 @contextlib.contextmanager
 def drafting(folder: Path, overwrite: bool = False) -> Iterator[Path]:
     """An empty folder, whose files go into `folder` only if the block ends well."""
-    if os.path.exists(folder / "checkpoint.tar"):
+    if os.path.exists(folder / CHECKPOINT):
         raise UserError(f"{folder} is a run's own folder. Export into another one.")
     taken = [name for name in FILES if os.path.lexists(folder / name)]
     if taken and not overwrite:

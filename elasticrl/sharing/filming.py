@@ -1,15 +1,16 @@
 """Films an agent as it plays."""
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from elasticrl.control.tasks import keyed
 from elasticrl.envs import protocols
 from elasticrl.envs.builder import Recipe
-from elasticrl.envs.spaces import LONE_KEY, Spaces
+from elasticrl.envs.spaces import Spaces
 from elasticrl.saved import Agent, Player
 from elasticrl.sharing.stages import draw, frames_per_second, open_stage
 from elasticrl.sharing.video import open_video
@@ -72,6 +73,6 @@ def _moments(agent: Agent, env: Any, player: Player, seed: int) -> Iterator[floa
 
 
 def _as_in_a_pool(agent: Agent, observation: Any) -> dict[str, np.ndarray]:
-    values = observation if isinstance(observation, Mapping) else {LONE_KEY: observation}
+    values = keyed(observation)
     spaces = agent.task.observations
     return {key: np.array(values[key], space.dtype) for key, space in spaces.items()}

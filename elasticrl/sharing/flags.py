@@ -8,14 +8,15 @@ from elasticrl.config import Config
 
 #: Beside what shapes an update and what builds the model.
 ALSO_SHARED = ("seed", "batch_size", "actor_batch_size", "num_actor_batches", "dataset")
+TASK_LIST = ("tasks", "rotate_tasks")
 #: A path from a root or a home, a URL, or HOST:PORT.
 _PLACE = re.compile(r"(/|~|[A-Za-z]:\\).+|\w[\w+.-]*://.+|[\w.\[\]:-]*[\w\]]:\d{2,5}", re.DOTALL)
 
 
 def public_flags(config: Config) -> tuple[dict[str, Any], list[str]]:
-    """The flags to export, and the names of the `env.kwargs` that were held back."""
+    """The flags to export, and the names of the environment's that were held back."""
     flags = config.to_flags()
-    keys = {*config.update_settings(), *config.architecture(), *ALSO_SHARED}
+    keys = {*config.update_settings(), *config.architecture(), *ALSO_SHARED, *TASK_LIST}
     public = {
         key: value for key, value in flags.items() if key in keys and not _names_a_place(value)
     }
@@ -24,7 +25,8 @@ def public_flags(config: Config) -> tuple[dict[str, Any], list[str]]:
         public["num_actor_cpus"] = 0
     kwargs = {key: value for key, value in config.env.kwargs.items() if not _names_a_place(value)}
     public["env"] = dataclasses.asdict(config.env) | {"kwargs": kwargs}
-    return public, [f"env.kwargs.{key}" for key in config.env.kwargs if key not in kwargs]
+    withheld = [f"env.kwargs.{key}" for key in config.env.kwargs if key not in kwargs]
+    return public, withheld + [key for key in TASK_LIST if key not in public]
 
 
 def _names_a_place(value: Any) -> bool:

@@ -4,14 +4,19 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from elasticrl.atari.environment import is_atari
+from elasticrl.catalog import find_task
+from elasticrl.control.config import listed_tasks
+from elasticrl.control.tasks import TaskList
 from elasticrl.envs import protocols
 from elasticrl.envs.builder import summary
+from elasticrl.envs.config import EnvConfig
 from elasticrl.envs.factory import gymnasium_factory
 from elasticrl.envs.protocols import OneSlot, Step
 from elasticrl.errors import RunError, UserError
@@ -34,14 +39,7 @@ _HEADLESS_PYGAME = (
 @contextlib.contextmanager
 def open_stage(agent: Agent) -> Iterator[Any]:
     """A plain environment that draws `rgb_array` frames, and plays as the agent's own does."""
-    name = agent.config.env.name
-    env: Any
-    if is_atari(name):
-        env = _AtariInColour(agent)
-    elif name in TASK_NAMES or name.startswith("MiniHack-"):
-        env = agent.task.create_env()
-    else:
-        env = _gymnasium_stage(agent)
+    env = _stage(agent)
     try:
         yield env
     finally:
@@ -61,12 +59,34 @@ def draw(env: Any, name: str) -> np.ndarray:
             f"{name} needs a package to draw itself ({summary(error)}). For pygame, install the "
             "'video' extra from the elasticrl checkout with: pip install '.[video]'"
         ) from error
+    except RunError:
+        raise
     except Exception as error:
         raise RunError(f"{name} failed to draw itself: {summary(error)}") from error
     frame = np.atleast_3d(drawn)
     if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] not in (1, 3, 4):
         raise UserError(f"For a video, {name}'s render() must return uint8 [height, width, 3].")
     return frame.repeat(3, 2) if frame.shape[2] == 1 else frame[..., :3]
+
+
+def _stage(agent: Agent) -> Any:
+    config, name = agent.config, agent.config.env.name
+    if config.tasks:
+        stages = {
+            label: partial(_stage_of_one, agent, env)
+            for label, env in listed_tasks(config, config.env).items()
+        }
+        return TaskList(stages, (agent.task.observations, agent.task.actions), config.rotate_tasks)
+    if is_atari(name):
+        return _AtariInColour(agent)
+    if name in TASK_NAMES or name.startswith(("MiniHack-", "dm_control/")):
+        return agent.task.create_env()
+    return _gymnasium_stage(agent)
+
+
+def _stage_of_one(agent: Agent, env: EnvConfig) -> Any:
+    config = dataclasses.replace(agent.config, env=env, tasks=None)
+    return _stage(Agent(config, find_task(config), agent.model))
 
 
 def _gymnasium_stage(agent: Agent) -> gymnasium.Env:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from elasticrl.cluster.address import parse_address
+from elasticrl.cluster.address import parse_address, resolve_address
 from elasticrl.errors import UserError
 from elasticrl.slurm import client
 from elasticrl.slurm.records import Records, note_job, queued_jobs
@@ -32,14 +32,12 @@ def require_sbatch() -> None:
 
 def check_broker(connect: str) -> None:
     """It answers, and has our token."""
-    if connect.startswith("@"):
-        try:
-            connect = Path(connect[1:]).read_text(errors="replace").strip()
-        except OSError as error:
-            raise UserError(
-                f"Cannot read the broker's address from {connect[1:]}: {error.strerror}. Start it "
-                "with --announce, or add --no-checks to have the peers wait for it."
-            ) from error
+    try:
+        connect = resolve_address(connect)
+    except UserError as error:
+        raise UserError(
+            f"{error} Start it with --announce, or add --no-checks to have the peers wait for it."
+        ) from error
     from elasticrl import cluster  # this loads torch
 
     cluster.check_broker(connect, _BROKER_PATIENCE)

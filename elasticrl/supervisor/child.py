@@ -1,7 +1,6 @@
 """One supervised process, through all of its restarts."""
 
 import collections
-import ctypes
 import os
 import signal
 import subprocess
@@ -9,6 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from elasticrl.signals import dying_with_this_process
 from elasticrl.supervisor.shares import Share
 
 #: Set in a child's environment. It then leaves requeueing to its supervisor.
@@ -16,7 +16,6 @@ SUPERVISED = "ELASTICRL_SUPERVISED"
 #: A supervised peer's exit status when it left on a signal, so that 0 means a finished run.
 UNFINISHED = os.EX_TEMPFAIL
 
-_PR_SET_PDEATHSIG = 1
 _TAIL_LINES = 30
 _CHUNK = 1 << 16
 
@@ -49,12 +48,10 @@ class Child:
         env = os.environ | {SUPERVISED: "1", "PYTHONUNBUFFERED": "1"}
         if self.share and self.share.gpu is not None:
             env["CUDA_VISIBLE_DEVICES"] = self.share.gpu
-        prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+        tie_to_parent = dying_with_this_process()
 
         def before_exec() -> None:
-            prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-            if os.getppid() != parent:
-                os._exit(1)
+            tie_to_parent()
             if self.share:
                 os.sched_setaffinity(0, self.share.cores)
 

@@ -144,7 +144,7 @@ def _require_same(study: optuna.Study, plan: Plan, folder: Path) -> None:
     if changed := [key for key in then | now if then.get(key) != now.get(key)]:
         raise UserError(
             f"The sweep in {folder} began with another {', '.join(changed)}, so its scores would "
-            "not compare. Undo the change, or start anew: set --dir, or delete that folder."
+            "not compare. Give it the same file and key=value settings, or start anew with --dir."
         )
 
 

@@ -1,6 +1,5 @@
 """Decides which checkpoints are written, and when."""
 
-import io
 import logging
 import math
 import time
@@ -8,15 +7,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from elasticrl.cluster import Accumulator
 from elasticrl.errors import RunError, UserError, suggestion
+from elasticrl.files import CHECKPOINT
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.training import checkpoints
 from elasticrl.training.config import EVAL_RETURN, CheckpointConfig
 from elasticrl.training.replica import Replica, progress_of
-from elasticrl.weights import FORMAT, Checkpoint, read_checkpoint
+from elasticrl.weights import Checkpoint, read_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +30,7 @@ class Archivist:
         config: CheckpointConfig,
         flags: dict[str, Any],
     ) -> None:
-        self.latest = directory.savedir / checkpoints.LATEST
+        self.latest = directory.savedir / CHECKPOINT
         self._savedir = directory.savedir
         self._localdir = directory.localdir
         self._replica = replica
@@ -66,7 +64,7 @@ class Archivist:
             raise UserError(self._why(error)) from error
 
     def save_snapshot(self, path: Path) -> None:
-        path.write_bytes(_serialised(self._checkpoint()))
+        path.write_bytes(checkpoints.serialised(self._checkpoint()))
 
     def save_if_best(self, row: Mapping[str, Any], *, is_last: bool = False) -> None:
         """With a short log interval, some rows are passed over to keep the cost down."""
@@ -110,7 +108,7 @@ class Archivist:
             if not is_superseded():
                 checkpoint = make()
                 checkpoint["learner_state"]["best"] = {metric: score}
-                checkpoints.write_fenced(path, _serialised(checkpoint), is_superseded)
+                checkpoints.write_fenced(path, checkpoints.serialised(checkpoint), is_superseded)
         except OSError as error:
             log.error("%s", self._why(error))
 
@@ -126,7 +124,7 @@ class Archivist:
         if history_is_due:
             books.last_checkpoint_history = books.train_time
 
-        data = _serialised(self._checkpoint())
+        data = checkpoints.serialised(self._checkpoint())
         if not checkpoints.write_fenced(self.latest, data, self._is_superseded):
             return
         log.info("Saved version %d (%d steps) to %s", progress.version, progress.steps, self.latest)
@@ -142,8 +140,10 @@ class Archivist:
             return False
         own, saved = self._accumulator.progress(), progress_of(header)
         if saved.run_id != own.run_id and saved.steps:
-            refuge = self._localdir / checkpoints.LATEST
-            checkpoints.write_fenced(refuge, _serialised(self._checkpoint()), lambda: False)
+            refuge = self._localdir / CHECKPOINT
+            checkpoints.write_fenced(
+                refuge, checkpoints.serialised(self._checkpoint()), lambda: False
+            )
             raise UserError(
                 f"Another run is saving to {self._savedir}, so this one was saved to {refuge}. "
                 "Give each run its own savedir or group, or join them with connect=HOST:PORT."
@@ -157,17 +157,10 @@ class Archivist:
                 f"The weights are no longer finite, so {self.latest} was left as it was. "
                 "Resume from it with a lower adam_learning_rate."
             )
-        return {"format": FORMAT, "learner_state": state, "flags": self._flags}
+        return checkpoints.contents(state, self._flags)
 
     def _why(self, error: OSError) -> str:
         return (
             f"Cannot write a checkpoint in {self._savedir}: {error.strerror or error}. "
             "Those already there are intact. Free some space, or choose another savedir."
         )
-
-
-def _serialised(checkpoint: Checkpoint) -> memoryview:
-    """Into memory first, since torch reports a full disk as an assertion in its zip writer."""
-    buffer = io.BytesIO()
-    torch.save(checkpoint, buffer)
-    return buffer.getbuffer()

@@ -1,6 +1,7 @@
 """A run's checkpoint files. Saved progress never goes back, whoever writes and whenever."""
 
 import contextlib
+import io
 import logging
 import os
 import random
@@ -9,14 +10,17 @@ import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from elasticrl.errors import UserError
+from elasticrl.files import CHECKPOINT
 from elasticrl.training.replica import progress_of
-from elasticrl.weights import Checkpoint, DamagedCheckpoint, read_checkpoint
+from elasticrl.weights import FORMAT, Checkpoint, DamagedCheckpoint, read_checkpoint
 
 log = logging.getLogger(__name__)
 
-LATEST = "checkpoint.tar"
 MOST_ATTEMPTS = 8
 
 
@@ -42,7 +46,7 @@ def read_header(path: Path) -> Checkpoint | None:
 
 def load_newest(savedir: Path) -> tuple[Path, Checkpoint] | None:
     """The newest checkpoint that is whole; None if the run has never saved one."""
-    latest = savedir / LATEST
+    latest = savedir / CHECKPOINT
     damage, damaged_inode = "", None
     if latest.exists():
         inode = latest.stat().st_ino
@@ -64,12 +68,23 @@ def load_newest(savedir: Path) -> tuple[Path, Checkpoint] | None:
             _set_aside(latest, damaged_inode)
         return path, checkpoint
 
-    if damage or others or any(savedir.glob(f"{LATEST}.damaged*")):
+    if damage or others or any(savedir.glob(f"{CHECKPOINT}.damaged*")):
         raise UserError(
             f"{damage}No checkpoint in {savedir} is whole, and nothing was changed. "
             "Restore one, or choose another savedir to start afresh."
         )
     return None
+
+
+def contents(learner_state: dict[str, Any], flags: dict[str, Any]) -> Checkpoint:
+    return {"format": FORMAT, "learner_state": learner_state, "flags": flags}
+
+
+def serialised(checkpoint: Checkpoint) -> memoryview:
+    """Into memory first, since torch reports a full disk as an assertion in its zip writer."""
+    buffer = io.BytesIO()
+    torch.save(checkpoint, buffer)
+    return buffer.getbuffer()
 
 
 def write_fenced(path: Path, data: bytes | memoryview, is_superseded: Callable[[], bool]) -> bool:

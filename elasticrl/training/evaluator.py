@@ -1,26 +1,25 @@
 """Runs `elasticrl eval` on a snapshot of the weights now and then, beside training."""
 
-import ctypes
 import json
 import logging
-import signal
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
+from elasticrl.signals import dying_with_this_process
 from elasticrl.training.archivist import Archivist
 from elasticrl.training.config import CheckpointConfig
 
 log = logging.getLogger(__name__)
 
-PR_SET_PDEATHSIG = 1
-
 
 class Evaluator:
     """One evaluation runs at a time, so a slow one delays the next and never training."""
 
-    def __init__(self, archivist: Archivist, folder: Path, config: CheckpointConfig) -> None:
+    def __init__(
+        self, archivist: Archivist, folder: Path, config: CheckpointConfig, device: str
+    ) -> None:
+        self._device = device
         self._archivist = archivist
         self._config = config
         self._snapshot, self._answer, self._errors = (
@@ -41,12 +40,17 @@ class Evaluator:
             self._archivist.save_snapshot(self._snapshot)
             with self._answer.open("wb") as answer, self._errors.open("wb") as errors:
                 self._process = subprocess.Popen(
-                    [*command, "--episodes", str(self._config.eval_episodes)],
+                    [
+                        *command,
+                        "--episodes",
+                        str(self._config.eval_episodes),
+                        f"device={self._device}",
+                    ],
                     stdin=subprocess.DEVNULL,
                     stdout=answer,
                     stderr=errors,
                     start_new_session=True,
-                    preexec_fn=partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGKILL),
+                    preexec_fn=dying_with_this_process(),
                 )
         except OSError as error:
             log.warning("Cannot start an evaluation, and training goes on: %s", error)

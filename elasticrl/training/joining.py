@@ -4,11 +4,11 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 
 from torch import nn
 
-from elasticrl.cluster import Accumulator, Broker, Group, Rpc, parse_address
+from elasticrl.cluster import Accumulator, Broker, Group, Rpc
+from elasticrl.cluster.address import resolve_address
 from elasticrl.cluster.config import ClusterConfig
 from elasticrl.errors import UserError
 from elasticrl.reporting.config import ReportingConfig
@@ -41,19 +41,16 @@ def _find_broker(stack: ExitStack, cluster: ClusterConfig) -> str | Callable[[],
         return str(broker.address)
     if cluster.connect.startswith("@"):
         # The broker may be a job that is still queued, so it is waited for without limit.
-        file = Path(cluster.connect[1:]).expanduser()
-        log.info("Looking for the broker's address in %s", file)
-        return partial(_read_address, file)
+        log.info("Looking for the broker's address in %s", cluster.connect[1:])
+        return partial(_announced_address, cluster.connect)
     return cluster.connect
 
 
-def _read_address(file: Path) -> str | None:
+def _announced_address(connect: str) -> str | None:
     try:
-        address = file.read_text(errors="replace").strip()
-        parse_address(address)
-    except (OSError, UserError):
+        return resolve_address(connect)
+    except UserError:
         return None
-    return address
 
 
 def announce_savedir(group: Group, accumulator: Accumulator, savedir: str) -> None:

@@ -111,3 +111,10 @@ def test_a_bad_address_gets_one_line(address, message, capsys, monkeypatch):
     assert main(["status", address or free_address(), "--watch"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_an_address_file_may_be_under_the_home_folder(broker, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "broker.address").write_text(f"{broker.address}\r\n")
+    assert main(["status", "@~/broker.address", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["broker"] == broker.address

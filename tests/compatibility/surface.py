@@ -50,7 +50,7 @@ def surface():
 
 
 def still_accepts(new, old):
-    """Whether every call that fits the line `old` fits `new`: `f(a, b=, *, c=)`, `=` if optional."""
+    """Whether every call that fits `old` fits `new`. In `f(a, b=, *, c=)`, `=` means optional."""
     (new_ordered, new_named), (old_ordered, old_named) = _arguments(new), _arguments(old)
     new_all, old_all = new_ordered + new_named, old_ordered + old_named
     optional = {name.rstrip("=") for name in new_all if name.endswith("=") or name[0] == "*"}

@@ -11,6 +11,7 @@ from elasticrl.control.mql import Adaptation, read_replays
 from elasticrl.control.propensity import Propensity, effective_sample_size
 from elasticrl.control.trajectories import plot_trajectories
 from elasticrl.saved import load_agent
+from elasticrl.weights import read_checkpoint
 from tests.control.helpers import TINY
 
 BRIEFLY = ("--new-updates", "3", "--old-updates", "3", "--eval-episodes", "2", "--episodes", "2")
@@ -68,6 +69,7 @@ def test_adapt_repeats_and_saves_a_checkpoint_that_plays_as_it_did(trained, caps
     assert report["before"] != report["after"] and 0 < report["ess"] < 1
     assert adapt(capsys, trained.checkpoint, *task) == report
     assert adapt(capsys, output, "--seed", 4, "--before-only")["before"] == report["after"]
+    assert read_checkpoint(output)["learner_state"]["progress"] == trained.state()["progress"]
 
     assert "it exists" in adapt(capsys, trained.savedir, "--output", output, status=2)
     assert "--replay" in adapt(capsys, output, status=2)

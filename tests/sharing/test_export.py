@@ -92,6 +92,19 @@ def test_nothing_of_the_authors_machine_is_exported(tmp_path, capsys):
     assert "exported without env.kwargs.levels" in capsys.readouterr().err
 
 
+def test_a_task_list_is_exported_unless_it_points_into_the_machine(tmp_path):
+    tasks = [{"name": f"{HERE}:Paint-v0", "kwargs": {"level": "a"}}]
+    checkpoint = untrained(tmp_path, f"tasks=[{{name:'{HERE}:Paint-v0',kwargs:{{level:a}}}}]")
+    folder = export(checkpoint, tmp_path / "policy")
+    assert load_agent(folder).config.tasks == tasks
+    assert f"Loading imports `{HERE}`" in (folder / "README.md").read_text()
+
+    checkpoint = untrained(tmp_path, PAINTER, "tasks=[{kwargs:{level:/secret/a}}]")
+    described = (export(checkpoint, tmp_path / "private") / "config.json").read_text()
+    assert json.loads(described)["withheld"] == ["tasks"]
+    assert "secret" not in described
+
+
 def test_tied_weights_are_exported(tmp_path):
     checkpoint = untrained(tmp_path, f"model={HERE}:Tied")
     model = elasticrl.load_model(export(checkpoint, tmp_path / "policy"))

@@ -31,10 +31,14 @@ def test_a_long_episode_is_cut(tmp_path):
         ("env.name=Pendulum-v1", "env.max_episode_steps=4"),
         ("env.name=FrozenLake-v1", "env.max_episode_steps=3"),
         ("env.name=challenge", "model=auto", "env.max_episode_steps=6"),
+        ("tasks=[{name:Pendulum-v1},{name:Pendulum-v1,kwargs:{g:1}}]", "env.max_episode_steps=4"),
+        ("env.name=dm_control/cartpole_balance", "env.kwargs.size=36", "env.max_episode_steps=3"),
     ],
-    ids=["cartpole", "pendulum", "lake", "nethack"],
+    ids=["cartpole", "pendulum", "lake", "nethack", "tasks", "suite"],
 )
 def test_the_filmed_episode_is_the_one_that_is_scored(tmp_path, settings):
+    if "dm_control" in settings[0]:
+        pytest.importorskip("dm_control")
     agent = load_agent(untrained(tmp_path, *settings))
     made = film(agent, tmp_path / "a.gif", seed=5)
     assert made.returns == pytest.approx(agent.evaluate(1, seed=5))

@@ -93,3 +93,14 @@ def test_a_warm_start_takes_the_checkpoints_model_but_not_its_counters(solo, tmp
 )
 def test_threads_and_workers_fit_the_cores(cores, device, model_size, plan):
     assert plan_cores(PeerConfig(), cores, torch.device(device), model_size) == CorePlan(*plan)
+
+
+def test_latest_names_the_run_before_this_one(solo, tmp_path):
+    solo.train("total_steps=32")
+    solo.train("total_steps=64", "savedir=latest")
+    assert solo.state()["progress"]["steps"] == 64
+
+    with pytest.raises(UserError):
+        solo.train("savedir=refused", "env.name=CartPol-v1")
+    solo.train("total_steps=32", "savedir=next", "warmstart_from_path=latest")
+    assert (tmp_path / "latest").resolve() == tmp_path / "next"

@@ -10,9 +10,9 @@ from elasticrl.assembly import assemble
 from elasticrl.cluster.averaging.weights import Weights
 from elasticrl.cluster.progress import Progress
 from elasticrl.errors import UserError
+from elasticrl.files import CHECKPOINT
 from elasticrl.saved import config_of
 from elasticrl.stats import TOTALS
-from elasticrl.training.checkpoints import LATEST
 from elasticrl.training.replica import progress_of
 from elasticrl.weights import Checkpoint, DamagedCheckpoint, read_checkpoint
 
@@ -34,7 +34,9 @@ class Archive:
         return progress_of(self.latest) if self.latest else Progress()
 
     def poll(self) -> None:
-        require(self.latest is None or (self._savedir / LATEST).exists(), f"{LATEST} is gone")
+        require(
+            self.latest is None or (self._savedir / CHECKPOINT).exists(), f"{CHECKPOINT} is gone"
+        )
         for path in self._savedir.glob("*.tar"):
             try:
                 stamp = (status := path.stat()).st_ino, status.st_mtime_ns
@@ -47,7 +49,7 @@ class Archive:
                 require(not path.exists(), str(error))  # history is pruned at any time
 
     def is_being_written(self) -> bool:
-        return any(self._savedir.glob(f"{LATEST}.tmp.*"))
+        return any(self._savedir.glob(f"{CHECKPOINT}.tmp.*"))
 
     def balance(self, ledger: Ledger) -> None:
         """Check what was loaded since the last call against a ledger that was read after it."""
@@ -68,15 +70,15 @@ class Archive:
         assert self.latest
         history = ledger.history(self.progress.lineage)
         require(
-            checksum_on_resuming(self._savedir / LATEST, self.latest) == history[0].checksum,
-            f"{LATEST} does not restore the weights of version {history[0].version}",
+            checksum_on_resuming(self._savedir / CHECKPOINT, self.latest) == history[0].checksum,
+            f"{CHECKPOINT} does not restore the weights of version {history[0].version}",
         )
         saved = self.latest["learner_state"]["global_stats"]["virtual_batch_size"]
         sizes = np.array([entry.samples for entry in history])
         due = {"n": len(sizes), "mu": sizes.mean(), "m2": sizes.var() * len(sizes)}
         require(
             all(math.isclose(saved[key], due[key], abs_tol=1e-6) for key in due),
-            f"{LATEST} has the moments {saved} for updates whose sizes have {due}",
+            f"{CHECKPOINT} has the moments {saved} for updates whose sizes have {due}",
         )
 
     def _take(self, name: str, checkpoint: Checkpoint) -> None:
@@ -87,7 +89,7 @@ class Archive:
         self._ranks[name] = rank
         self._unchecked.append((name, progress, state["global_stats"]))
         self.loaded += 1
-        if name == LATEST:
+        if name == CHECKPOINT:
             self.latest = checkpoint
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from elasticrl.errors import UserError
+from elasticrl.errors import UserError, require_positive
 
 
 @dataclass
@@ -32,17 +32,9 @@ class DatasetConfig:
     ttyrec_cpus: int = 12
 
     def check(self) -> None:
-        for key, least in (
-            ("dataset_restrict_to_n_rngs", 1),
-            ("dataset_warmup", 0),
-            ("ttyrec_batch_size", 1),
-            ("ttyrec_unroll_length", 1),
-            ("ttyrec_envpool_size", 1),
-            ("ttyrec_cpus", 1),
-        ):
-            value = getattr(self, key)
-            if value is not None and value < least:
-                raise UserError(f"{key} must be at least {least}, not {value}.")
+        require_positive(self, "ttyrec_batch_size", "ttyrec_unroll_length", "ttyrec_envpool_size")
+        require_positive(self, "ttyrec_cpus", "dataset_restrict_to_n_rngs")
+        require_positive(self, "dataset_warmup", or_zero=True)
         if not 0 <= self.dataset_holdout < 1:
             raise UserError(
                 f"dataset_holdout must be at least 0 and below 1, not {self.dataset_holdout}."

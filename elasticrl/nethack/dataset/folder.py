@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from elasticrl.errors import UserError
+from elasticrl.reporting.text import printable
 
 _TTYREC = re.compile(r"(?:^|\.)ttyrec([0-9]*)(\.bz2)?$")
 _VERSIONS = ("2", "3", "4")
@@ -36,10 +37,6 @@ class Listing:
     ttyrecs: list[File] = field(default_factory=list)
     xlogfiles: list[File] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def unreadable(path: Path, error: OSError) -> Problem:

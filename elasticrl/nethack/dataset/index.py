@@ -20,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from elasticrl.files import replacing
 from elasticrl.nethack.dataset.folder import File
 
 log = logging.getLogger(__name__)
@@ -62,18 +63,6 @@ class Entry(NamedTuple):
 
 def digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    temporary = path.with_name(f"{uuid.uuid4().hex}.partial")
-    try:
-        with temporary.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 class Index:
@@ -137,7 +126,8 @@ class Index:
         if self._folder:
             try:
                 path = self._folder / f"{uuid.uuid4().hex}.shard"
-                write_atomically(path, _PREFIX.pack(len(table), zlib.crc32(table)) + table + blobs)
+                with replacing(path) as shard:
+                    shard.write(_PREFIX.pack(len(table), zlib.crc32(table)) + table + blobs)
                 self._loaded.add(path.name)
                 shard = path
             except OSError as error:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from elasticrl.errors import UserError
+from elasticrl.files import replacing
 from elasticrl.nethack.dataset.catalog import Catalog, Game
 from elasticrl.nethack.dataset.characters import has_traits, required_traits
 from elasticrl.nethack.dataset.config import DatasetConfig
 from elasticrl.nethack.dataset.folder import Problem, no_games
-from elasticrl.nethack.dataset.index import digest, write_atomically
+from elasticrl.nethack.dataset.index import digest
 
 log = logging.getLogger(__name__)
 
@@ -133,4 +134,5 @@ def _remember_path(config: DatasetConfig, path: Path) -> None:
     with contextlib.suppress(OSError):
         name_file = _name_file(config)
         if not name_file.exists() or name_file.read_bytes() != os.fsencode(path):
-            write_atomically(name_file, os.fsencode(path))
+            with replacing(name_file) as file:
+                file.write(os.fsencode(path))

@@ -1,13 +1,14 @@
 """How much of the machine a peer uses, together with its workers."""
 
 import contextlib
-import os
 import subprocess
 import sys
 import time
 from typing import NamedTuple
 
 import psutil
+
+from elasticrl.machine import available_cores
 
 
 class Gpu(NamedTuple):
@@ -33,7 +34,7 @@ class Meter:
         """The CPU's figure is the mean since the last reading."""
         (then, before), now, (seconds, memory) = self._last, time.monotonic(), self._totals()
         self._last = now, seconds
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        cores = available_cores()
         return Usage(max(0.0, seconds - before) / max(now - then, 1e-3), cores, memory, _gpu())
 
     def _totals(self) -> tuple[float, int]:

@@ -7,10 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from elasticrl.reporting.dashboard.machine import Usage
-from elasticrl.reporting.sink import STEPS, Member, Row
+from elasticrl.reporting.sink import HEADLINES, STEPS, Member, Row
 
-#: The first of these that the run has gets the sparkline.
-HEADLINES = ("mean_episode_return", "eval_return", "action_accuracy", "total_loss")
 RATE_SECONDS = 20.0
 MOST_EVENTS = 50
 

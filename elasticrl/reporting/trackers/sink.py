@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from elasticrl.errors import UserError
+from elasticrl.files import CHECKPOINT
 from elasticrl.reporting.config import ReportingConfig
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.reporting.sink import STEPS, Row, Sink
@@ -67,7 +68,7 @@ class Trackers(Sink):
 
     def _upload_checkpoint(self, relay: Relay) -> None:
         """A leader that leaves first leaves the last save to a peer that stays."""
-        path = self._directory.savedir / "checkpoint.tar"
+        path = self._directory.savedir / CHECKPOINT
         deadline = time.monotonic() + self._config.tracker_timeout / 2
         while _steps_in(path) < self._flags["total_steps"]:
             if time.monotonic() >= deadline:
