@@ -126,8 +126,8 @@ class Index:
         if self._folder:
             try:
                 path = self._folder / f"{uuid.uuid4().hex}.shard"
-                with replacing(path) as shard:
-                    shard.write(_PREFIX.pack(len(table), zlib.crc32(table)) + table + blobs)
+                with replacing(path) as draft:
+                    draft.write(_PREFIX.pack(len(table), zlib.crc32(table)) + table + blobs)
                 self._loaded.add(path.name)
                 shard = path
             except OSError as error:
