@@ -9,6 +9,7 @@ import shutil
 import sys
 
 import pytest
+import torch
 import yaml
 
 from tests.integration.lab import ROOT, free_address, wait_for
@@ -121,6 +122,8 @@ actions, bootstrap_value = torch.zeros(5, 3, dtype=torch.int64), torch.zeros(3)
 discounts, rewards, values = torch.rand(3, 5, 3)
 """
     reader.python(0, inputs, "loss.backward()")
+    check = reader.start("python tools/gpu_check.py")
+    assert "GPU" in check.wait(0 if torch.cuda.is_available() else 1, timeout=500)
 
 
 def test_monitoring(reader, lab):
