@@ -13,6 +13,7 @@ from elasticrl.training.evaluator import Evaluator
 from elasticrl.training.learner import Learner
 from elasticrl.training.monitor import Monitor
 from elasticrl.training.replica import Replica
+from elasticrl.training.resources import MemorySweeper
 from elasticrl.training.timing import Stopwatch
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Peer:
 
     def __post_init__(self) -> None:
         self.stopwatch = Stopwatch()
+        self._sweeper = MemorySweeper()
         self._leading = False
 
     @property
@@ -72,6 +74,7 @@ class Peer:
                 accumulator.wait(IDLE_SECONDS)
                 self.stopwatch.lap("waiting")
             self._report_and_save()
+            self._sweeper.sweep_if_due()
             if returns := self.evaluator.collect():
                 learner.attach(EVAL_RETURN, returns)
 

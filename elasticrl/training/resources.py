@@ -1,8 +1,10 @@
 """Fits a peer to its machine: the device, the cores and the allocator."""
 
 import ctypes
+import gc
 import os
 import platform
+import time
 from typing import NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from elasticrl.training.config import PeerConfig
 # Below this, two threads lose more to the GIL than they gain.
 SMALLEST_MODEL_WORTH_A_THREAD = 1_000_000
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+SECONDS_BETWEEN_SWEEPS = 60.0
 
 
 class CorePlan(NamedTuple):
@@ -63,3 +66,23 @@ def keep_freed_memory() -> None:
     mallopt(M_MMAP_MAX, 0)
     mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     mallopt(M_ARENA_MAX, 1)  # other arenas map large blocks whatever the settings above say
+
+
+class MemorySweeper:
+    """Now and then, hands back what regrouping, serving the state and saving have left behind.
+
+    Faults leave large buffers in reference cycles, and the allocator keeps whatever is freed.
+    Without this, each new peak would stay resident for good.
+    """
+
+    def __init__(self, interval: float = SECONDS_BETWEEN_SWEEPS) -> None:
+        self._interval = interval
+        self._last = time.monotonic()
+
+    def sweep_if_due(self) -> None:
+        if time.monotonic() - self._last < self._interval:
+            return
+        gc.collect()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+        self._last = time.monotonic()

@@ -140,6 +140,7 @@ def test_monitoring(reader, lab):
 
 
 def test_recipes(reader):
+    assert "Finished" in reader.run("elasticrl train", SMALL, {"1e9": "16"})
     record_games(reader, "games")
     small = {"GAMES": "games", "80000": "64", "ttyrec_batch_size=32": "ttyrec_batch_size=2"}
     assert "Finished" in reader.run("elasticrl train", swaps=small)
