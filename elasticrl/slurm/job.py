@@ -39,13 +39,15 @@ class Job:
     @classmethod
     def look_up(cls, job_id: str) -> "Job":
         fields = client.show("job", job_id)
+        if "JobState" not in fields:
+            raise client.SlurmError(f"scontrol gave no state for job {job_id}")
         notice, grace_time = None, 0.0
         if fields.get("PreemptTime", "").isdecimal() and fields.get("EndTime", "").isdecimal():
             notice = int(fields["EndTime"]) - int(fields["PreemptTime"])
             grace_time = float(client.show("partition", fields["Partition"]).get("GraceTime", 0))
         time_limit = seconds(fields.get("TimeLimit", ""))
         return cls(
-            state=fields.get("JobState", ""),
+            state=fields["JobState"],
             reason=fields.get("Reason", ""),
             requeueable=fields.get("Requeue") == "1" and fields.get("BatchFlag", "0") != "0",
             restarts=int(fields.get("Restarts", 0)),
@@ -63,7 +65,7 @@ class Job:
         """
         if not self.requeueable or self.restarts != restarts:  # SLURM has requeued it already
             return None
-        if self.state == "RUNNING":
+        if self.state in ("RUNNING", "SIGNALING"):  # the second, while a signal is on its way
             if self.notice is not None:
                 return "preemption"
             is_late = self.time_left <= min(_EARLIEST_WARNING, self.time_limit / 2)

@@ -68,9 +68,12 @@ def _requeue_if_called_for(job_id: str, received: signal.Signals) -> None:
     for _ in range(_REQUEUE_ATTEMPTS):
         # A refusal may mean that another task of the job was first, which the next look shows.
         try:
-            if reason := Job.look_up(job_id).why_requeue(received, restarts):
+            job = Job.look_up(job_id)
+            if reason := job.why_requeue(received, restarts):
                 log.warning("Requeueing job %s because of %s.", job_id, reason)
                 client.call("scontrol", "requeue", job_id)
+            elif job.requeueable:
+                log.warning("Leaving job %s to SLURM, which reports %s.", job_id, job)
             return
         except client.SlurmError as error:
             failure = error

@@ -74,7 +74,11 @@ def test_configuration(reader):
 
 def test_chaos(reader, lab):
     reader.run("python tools/chaos.py --faults", swaps={"1000": "3"})
-    brief = {"interval=20 log_interval=5": f"interval=1 {SMALL}", "60 --pace 60": "0.3 --pace 3"}
+    brief = {
+        "interval=20": "interval=1",
+        "keep=3": f"keep=3 {SMALL}",
+        "60 --pace 45": "0.3 --pace 3",
+    }
     reader.run("python tools/chaos.py --config-name", swaps=brief)
     assert (lab.folder / "endurance/usage.jsonl").read_text()
 

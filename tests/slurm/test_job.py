@@ -54,3 +54,8 @@ def test_a_task_is_named_apart_from_its_array():
 def test_durations():
     texts = ("00:01:30", "2-03:00:01", "UNLIMITED")
     assert [seconds(text) for text in texts] == [90, 2 * DAY + 3 * 3600 + 1, math.inf]
+
+
+def test_a_job_that_is_being_signalled_is_still_running():
+    assert Job(state="SIGNALING").why_requeue(signal.SIGUSR1, 0) == "SIGUSR1"
+    assert Job(state="SIGNALING").why_requeue(signal.SIGTERM, 0) is None

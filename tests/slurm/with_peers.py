@@ -93,7 +93,7 @@ def a_whole_run_with_its_broker_as_a_job(site, folder):
         until_training(folder, task, restarts=1)
     output = "".join(file.read_text() for file in folder.glob("slurm/peer-*.out"))
     reached = max(map(int, re.findall(r"Left on SIGTERM at (\d+)", output.replace(",", ""))))
-    assert re.findall(r"Resumed version \d+ \((\d+) steps", output) == [str(reached)] * 2
+    assert re.findall(r"Resumed .*, at (\d+) steps", output) == [str(reached)] * 2
 
     site.preempt(brokers_node)
     until(lambda: not address.exists(), "the broker to leave")
