@@ -79,6 +79,12 @@ class Site:
     def preempt(self, node):
         self.sbatch("-p", "high", "-w", node, "--exclusive", "-o", os.devnull, "--wrap", "true")
 
+    def revive(self, node):
+        try:
+            self.run("scontrol", "update", f"node={node}", "state=resume")
+        except AssertionError:  # refused if the node's slurmd has reported back first
+            assert "State=DOWN" not in self.run("scontrol", "show", "node", node)
+
     def field(self, job, name):
         return re.search(rf"\b{name}=(\S*)", self.run("scontrol", "show", "job", job))[1]
 

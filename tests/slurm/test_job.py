@@ -57,5 +57,5 @@ def test_durations():
 
 
 def test_a_job_that_is_being_signalled_is_still_running():
-    assert Job(state="SIGNALING").why_requeue(signal.SIGUSR1, 0) == "SIGUSR1"
-    assert Job(state="SIGNALING").why_requeue(signal.SIGTERM, 0) is None
+    assert Job(state="SIGNALING").why_requeue(SIGUSR1, 0) == "SIGUSR1"
+    assert Job(state="SIGNALING").why_requeue(SIGTERM, 0) is None

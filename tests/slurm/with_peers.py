@@ -72,7 +72,7 @@ def a_dead_node(site, folder):
         site.run("scontrol", "update", f"node={node}", "state=down", "reason=test")
     finally:
         keeper.resume()
-    site.run("scontrol", "update", f"node={node}", "state=resume")
+    site.revive(node)
     _rejoins_and_can_be_cancelled(site, job)
 
 
