@@ -31,20 +31,17 @@ class Job:
     restarts: int = 0
     time_limit: float = math.inf
     time_left: float = math.inf
-    #: Seconds from the choice to preempt it until its end; None unless it was chosen.
+    #: Seconds from its PreemptTime to its end; None unless it was chosen for preemption.
     notice: float | None = None
-    #: The notice that its partition gives.
-    grace_time: float = 0.0
+    #: Its partition gives a grace time, and then requeues it. Only looked up once it is chosen.
+    requeued_after_grace: bool = False
 
     @classmethod
     def look_up(cls, job_id: str) -> "Job":
         fields = client.show("job", job_id)
         if "JobState" not in fields:
             raise client.SlurmError(f"scontrol gave no state for job {job_id}")
-        notice, grace_time = None, 0.0
-        if fields.get("PreemptTime", "").isdecimal() and fields.get("EndTime", "").isdecimal():
-            notice = int(fields["EndTime"]) - int(fields["PreemptTime"])
-            grace_time = float(client.show("partition", fields["Partition"]).get("GraceTime", 0))
+        notice = _notice(fields)
         time_limit = seconds(fields.get("TimeLimit", ""))
         return cls(
             state=fields["JobState"],
@@ -54,8 +51,12 @@ class Job:
             time_limit=time_limit,
             time_left=time_limit - seconds(fields.get("RunTime", ""), unknown=0.0),
             notice=notice,
-            grace_time=grace_time,
+            requeued_after_grace=notice is not None and _requeues_after_grace(fields["Partition"]),
         )
+
+    @property
+    def is_running(self) -> bool:
+        return self.state in ("RUNNING", "SIGNALING")  # the second, while a signal is on its way
 
     def why_requeue(self, received: signal.Signals, restarts: int) -> str | None:
         """What made the job's run number `restarts` leave, if it is now up to us to requeue it.
@@ -65,7 +66,7 @@ class Job:
         """
         if not self.requeueable or self.restarts != restarts:  # SLURM has requeued it already
             return None
-        if self.state in ("RUNNING", "SIGNALING"):  # the second, while a signal is on its way
+        if self.is_running:
             if self.notice is not None:
                 return "preemption"
             is_late = self.time_left <= min(_EARLIEST_WARNING, self.time_limit / 2)
@@ -74,10 +75,23 @@ class Job:
             return received.name if received in WARNINGS else None
         if self.reason == "TimeLimit":
             return "the time limit"
-        # PreemptMode=CANCEL and scancel look alike, except that scancel cuts the notice short.
-        if self.notice is not None and self.notice >= self.grace_time:
-            return "preemption" if self.grace_time or self.notice <= 1 else None
+        # PreemptMode=CANCEL and scancel look alike, but the first moves PreemptTime to the end.
+        if self.notice is not None and self.notice <= 1 and not self.requeued_after_grace:
+            return "preemption"
         return None
+
+
+def _notice(fields: Mapping[str, str]) -> float | None:
+    chosen_at, ends_at = fields.get("PreemptTime", ""), fields.get("EndTime", "")
+    if not chosen_at.isdecimal():
+        return None
+    # With no time limit, the end is "Unknown" until it has come.
+    return int(ends_at) - int(chosen_at) if ends_at.isdecimal() else math.inf
+
+
+def _requeues_after_grace(partition: str) -> bool:
+    fields = client.show("partition", partition)
+    return fields.get("GraceTime", "0") != "0" and "CANCEL" not in fields.get("PreemptMode", "")
 
 
 def seconds(duration: str, unknown: float = math.inf) -> float:

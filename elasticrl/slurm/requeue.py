@@ -55,7 +55,7 @@ def _leave_before_limit(job_id: str, over: threading.Event) -> None:
         if not job.requeueable:
             return
         spare = job.time_left - min(TIME_TO_SAVE, job.time_limit / 4)
-        if spare <= 0 and job.state == "RUNNING" and not over.is_set():
+        if spare <= 0 and job.is_running and not over.is_set():
             log.warning("Job %s reaches its time limit in %d s: leaving.", job_id, job.time_left)
             os.kill(os.getpid(), signal.SIGUSR1)
             return
@@ -73,7 +73,7 @@ def _requeue_if_called_for(job_id: str, received: signal.Signals) -> None:
                 log.warning("Requeueing job %s because of %s.", job_id, reason)
                 client.call("scontrol", "requeue", job_id)
             elif job.requeueable:
-                log.warning("Leaving job %s to SLURM, which reports %s.", job_id, job)
+                log.warning("Leaving job %s to SLURM, which reports it as %s.", job_id, job.state)
             return
         except client.SlurmError as error:
             failure = error

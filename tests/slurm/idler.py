@@ -7,7 +7,8 @@ from elasticrl.cli.lifetime import run_until_stopped
 
 
 def idle(stop):
-    print("idling in run", os.environ.get("SLURM_RESTART_COUNT", 0), flush=True)
+    restarts = os.environ.get("SLURM_RESTART_COUNT", 0)
+    print(f"idling in run {restarts} as process {os.getpid()}", flush=True)
     while not stop:
         time.sleep(0.2)
     time.sleep(1)

@@ -1,14 +1,17 @@
 """A real SLURM for the tests, and what they do to its jobs."""
 
+import contextlib
 import json
 import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 from tests.integration.lab import ROOT
 
@@ -45,6 +48,7 @@ class Site:
         self._daemons = lab.start("slurm", ROOT / "tools/slurm/cluster.py", "--nodes", nodes + 1)
         self._daemons.until_said("SLURM_CONF=")
         conf = re.search(r"SLURM_CONF=(\S+)", self._daemons.output)[1]
+        self._folder = Path(conf).parent
         self.env = {"SLURM_CONF": conf, "PYTHONPATH": str(ROOT)}
         self.common_node, *self._free = (f"node{index}" for index in range(nodes + 1))
         self._lock = threading.Lock()
@@ -78,6 +82,16 @@ class Site:
 
     def preempt(self, node):
         self.sbatch("-p", "high", "-w", node, "--exclusive", "-o", os.devnull, "--wrap", "true")
+
+    @contextlib.contextmanager
+    def frozen(self, node):
+        """Its slurmd answers nothing meanwhile, but its jobs run on."""
+        slurmd = int((self._folder / f"{node}.pid").read_text())
+        os.kill(slurmd, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(slurmd, signal.SIGCONT)
 
     def revive(self, node):
         try:

@@ -15,7 +15,7 @@ from tests.slurm.site import Site, why_unavailable
 @pytest.mark.skipif(why_unavailable() is not None, reason=why_unavailable() or "")
 def test_preemption_in_all_its_forms(lab):
     pytest.importorskip("submitit", reason="hydra-submitit-launcher is not installed")
-    with contextlib.closing(Site(lab, nodes=9)) as site:
+    with contextlib.closing(Site(lab, nodes=12)) as site:
         site.broker = lab.broker()
         settings = [f"connect={site.broker.address}", *gated.settings(lab.folder / "shut", 10**9)]
         site.run_settings = ["--config-name=debug", f"savedir={lab.savedir}", *settings]

@@ -1,6 +1,8 @@
 """Scenarios about SLURM alone. Each takes the site and a folder of its own."""
 
+import os
 import re
+import signal
 
 from tests.slurm.site import python, until
 
@@ -23,6 +25,38 @@ def a_partition_that_cancels_what_it_preempts(site, folder):
     site.preempt(node)
     _until_idling(folder / "out", 1)
     assert "because of preemption" in (folder / "out").read_text()
+
+
+def a_partition_that_cancels_after_a_grace_time(site, folder):
+    node = site.own_node()
+    _start(site, folder, node, "-p", "cancel_later")
+    site.preempt(node)
+    _until_idling(folder / "out", 1)
+    assert "because of preemption" in (folder / "out").read_text()
+
+
+def srun_is_preempted_in_a_job_with_no_time_limit(site, folder):
+    """SLURM gives such a job no EndTime, not even in its grace time."""
+    node = site.own_node()
+    job = site.sbatch("-w", node, "-p", "grace", "-o", folder / "out", "--wrap", f"srun {IDLER}")
+    _until_idling(folder / "out", 0)
+    site.run("scontrol", "update", f"job={job}", "TimeLimit=UNLIMITED")  # backfill sets a year
+    site.preempt(node)
+    _until_idling(folder / "out", 1)
+    assert "because of preemption" in (folder / "out").read_text()
+
+
+def sigterm_overtakes_the_sigcont_before_it(site, folder):
+    """A grace time starts with both, and the job is SIGNALING until its node confirms the first."""
+    node = site.own_node()
+    job = _start(site, folder, node, "-p", "grace")
+    with site.frozen(node):
+        site.preempt(node)
+        until(lambda: site.field(job, "JobState") == "SIGNALING", "the SIGCONT to be sent")
+        os.kill(int(re.search(r"process (\d+)", (folder / "out").read_text())[1]), signal.SIGTERM)
+        until(lambda: "job" in (folder / "out").read_text(), "the job to decide")
+    assert "because of preemption" in (folder / "out").read_text()
+    _until_idling(folder / "out", 1)
 
 
 def scancel_during_grace_time(site, folder):
@@ -95,6 +129,9 @@ def a_refused_submission_leaves_no_broker(site, folder):
 
 SCENARIOS = (
     a_partition_that_cancels_what_it_preempts,
+    a_partition_that_cancels_after_a_grace_time,
+    srun_is_preempted_in_a_job_with_no_time_limit,
+    sigterm_overtakes_the_sigcont_before_it,
     scancel_during_grace_time,
     a_time_limit_that_is_brought_forward,
     srun_under_a_shell_that_traps_sigterm,
