@@ -38,7 +38,7 @@ class Kernel(ABC):
         readable = self._readable(logits)
         grad_logits = torch.empty_like(readable)
         if actions.numel():
-            floats = [x.float().contiguous() for x in (summary, grad_log_probs, grad_entropy)]
+            floats = [_in_memory(x) for x in (summary, grad_log_probs, grad_entropy)]
             tensors = [readable, actions.long().contiguous(), *floats, grad_logits]
             self._backward(tensors, logits.shape)
         return grad_logits if readable.dtype == logits.dtype else grad_logits.to(logits.dtype)
@@ -63,3 +63,8 @@ class Kernel(ABC):
 
     @abstractmethod
     def _targets(self, tensors: list[Tensor], shape: torch.Size, clipping: Clipping) -> None: ...
+
+
+def _in_memory(x: Tensor) -> Tensor:
+    """Autograd's zeros, such as the gradient of `sgn`, have a shape and no memory."""
+    return torch.zeros(x.shape, device=x.device) if x._is_zerotensor() else x.float().contiguous()

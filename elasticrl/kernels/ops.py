@@ -19,7 +19,7 @@ def fused(
     behavior: Tensor, target: Tensor, actions: Tensor, steps: Steps, clipping: Clipping
 ) -> tuple[Tensor, ...] | None:
     """The results of `twin.fused` for checked inputs, or None if their device has no kernel."""
-    if _is_traced(target):
+    if _is_traced(behavior, target, actions, *steps):
         behavior, *floats = [x.detach() for x in (behavior, *steps)]
         return torch.ops.elasticrl.vtrace(behavior, target, actions, *floats, *clipping)[:6]
     kernel = kernel_for(target.device)
@@ -32,15 +32,17 @@ def fused(
 
 def targets(log_rhos: Tensor, steps: Steps, clipping: Clipping) -> tuple[Tensor, Tensor]:
     """The results of `twin.targets` for checked inputs."""
-    if _is_traced(log_rhos):
+    if _is_traced(log_rhos, *steps):
         inputs = [x.detach() for x in (log_rhos, *steps)]
         return torch.ops.elasticrl.vtrace_targets(*inputs, *clipping)
     return _run_targets(log_rhos, steps, clipping)
 
 
-def _is_traced(x: Tensor) -> bool:
+def _is_traced(*inputs: Tensor) -> bool:
     """Whether something needs to see an operator. The dispatcher costs more than a small batch."""
-    return torch.compiler.is_compiling() or type(x) is not Tensor or is_in_torch_dispatch_mode()
+    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
+        return True
+    return set(map(type, inputs)) != {Tensor}
 
 
 class _AttachGradient(torch.autograd.Function):
@@ -55,12 +57,12 @@ class _AttachGradient(torch.autograd.Function):
         return _logits_gradient(ctx, *grads), None
 
 
-def _logits_gradient(ctx: Any, grad_log_probs: Tensor, grad_entropy: Tensor) -> Tensor:
+def _logits_gradient(ctx: Any, *grads: Tensor) -> Tensor:
     logits, actions, summary = ctx.saved_tensors
     if torch.is_grad_enabled():  # create_graph=True: the gradient must be differentiable itself
-        return twin.logits_gradient(logits, actions, grad_log_probs, grad_entropy)
-    run = torch.ops.elasticrl.vtrace_backward if _is_traced(grad_log_probs) else _run_backward
-    return run(logits, actions, summary, grad_log_probs, grad_entropy)
+        return twin.logits_gradient(logits, actions, *grads)
+    run = torch.ops.elasticrl.vtrace_backward if _is_traced(*grads) else _run_backward
+    return run(logits, actions, summary, *grads)
 
 
 def _run_backward(logits: Tensor, actions: Tensor, summary: Tensor, *grads: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from elasticrl import vtrace
 from elasticrl.kernels import ops
 from tests.kernels import contract, operators
 
@@ -73,3 +74,19 @@ print(sorted({"torch._dynamo", "sympy", "cuda.core", "elasticrl._vtrace"} & set(
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("['elasticrl._vtrace']\n", "")
+
+
+def test_a_gradient_of_zeros_may_have_no_memory():
+    batch = contract.random_batch(3, 4, 5)
+    batch.target.requires_grad_()
+    vtrace.from_logits(*batch.inputs).target_action_log_probs.sgn().sum().backward()
+    assert torch.equal(batch.target.grad, torch.zeros(3, 4, 5))
+
+
+@pytest.mark.slow
+def test_any_input_may_be_a_subclass_with_no_memory_of_its_own():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    *before, rewards, values, bootstrap = contract.random_batch(3, 4, 5).inputs
+    both = vtrace.from_logits(*before, TwoTensor(rewards, -rewards), values, bootstrap).vs
+    torch.testing.assert_close(both.b, vtrace.from_logits(*before, -rewards, values, bootstrap).vs)
