@@ -16,7 +16,7 @@ from elasticrl.cluster.averaging.rounds import Audit, Offer, Rules
 from elasticrl.cluster.averaging.weights import Weights
 from elasticrl.cluster.config import ClusterConfig
 from elasticrl.cluster.group import Group
-from elasticrl.cluster.net.codec import pack
+from elasticrl.cluster.net.codec import pack_checked
 from elasticrl.cluster.progress import Progress, Update
 from elasticrl.cluster.rpc import Rpc
 from elasticrl.cluster.uid import create_uid
@@ -183,7 +183,7 @@ class Accumulator:
         began = time.monotonic()
         self._checksum = self._weights.checksum()
         audit = Audit(self.model_version(), self._checksum, self._weights.finite())
-        sends_buffers = self._replica.leads and self._weights.buffers
+        sends_buffers = self._replica.leads and self._weights.buffers and audit.finite
         buffers = self._weights.pack_buffers() if sends_buffers else None
         cost = time.monotonic() - began
         with self._replica.lock:
@@ -259,7 +259,7 @@ class Accumulator:
         """
         self._check_contribution(batch_size := int(batch_size))
         replica, outbox, rules = self._replica, self._outbox, self._replica.rules
-        packed, grads = pack(payload), self._gradients.take()
+        packed, grads = pack_checked(payload), self._gradients.take()
         offer = Offer(self.model_version(), batch_size, int(steps), outbox.serial, 1, len(packed))
         outbox.serial += 1
         if self._began is not None:

@@ -94,12 +94,15 @@ class Directory:
         return set((self._store.read(_ROSTER_KEY) or b"").decode(errors="replace").split("\n"))
 
     def _entry(self, key: str, clock: float) -> tuple[Notice, float] | None:
-        """A notice and its age in seconds; None for junk."""
+        """A notice and its age in seconds; None for junk, or for what this release cannot read."""
         message = self._signer.verify(key, self._store.read(key))
         if message is None or not key.startswith(_NOTICES):
             return None
-        stamp, plain = unpack(message)
-        return Notice.from_plain(plain), max(clock - stamp, 0.0)
+        try:
+            stamp, plain = unpack(message)
+            return Notice.from_plain(plain), max(clock - stamp, 0.0)
+        except (TypeError, ValueError):
+            return None
 
 
 def _ask_broker(address: str, timeout: float, question: Callable[[Directory], T]) -> T:

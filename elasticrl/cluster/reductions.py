@@ -11,7 +11,7 @@ from elasticrl.cluster.membership.epoch import Rest
 from elasticrl.cluster.membership.notices import View
 from elasticrl.cluster.membership.pulse import Pulse
 from elasticrl.cluster.net import codec
-from elasticrl.cluster.net.transport import Mesh
+from elasticrl.cluster.net.transport import SUMMABLE, Mesh
 
 _CHANGED = "the group's membership changed before every member had called"
 
@@ -128,8 +128,7 @@ class Reductions:
             if len(kinds) > 1:  # Gloo would abort the process.
                 call.future.fail(f"members gave {' and '.join(kinds)}")
             elif call.op is None:
-                mesh.all_reduce(call.data)
-                self._deliver(call, [call.data])
+                self._deliver(call, _summands(call.data, mesh))
             else:
                 frames = mesh.gather(call.data.numpy().tobytes())
                 self._deliver(call, [codec.frame_of(frame) for frame in frames])
@@ -147,13 +146,22 @@ class Reductions:
     def _deliver(self, call: _Call, parts: list[torch.Tensor]) -> None:
         op = call.op
         if op is None:
-            call.future.succeed(lambda: parts[0].to(call.device))
+            call.future.succeed(lambda: functools.reduce(torch.add, parts).to(call.device))
             return
         assert self._view is not None
         order = [card.sort_order for card in self._view.members]
         ranks = sorted(range(len(parts)), key=order.__getitem__)
         values = (codec.decode(parts[rank], self._classes) for rank in ranks)
         call.future.succeed(lambda: functools.reduce(functools.partial(_fold, op), values))
+
+
+def _summands(tensor: torch.Tensor, mesh: Mesh) -> list[torch.Tensor]:
+    """Tensors whose sum is that of all members' tensors."""
+    if tensor.dtype in SUMMABLE:
+        mesh.all_reduce(tensor)
+        return [tensor]
+    frames = mesh.gather(codec.encode(tensor, {}).numpy().tobytes())
+    return [codec.decode(codec.frame_of(frame), {}) for frame in frames]
 
 
 def _fold(op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:

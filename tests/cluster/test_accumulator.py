@@ -262,6 +262,15 @@ def test_an_error_in_the_background_surfaces_from_update(bench, monkeypatch):
         bench.until(lambda: False, [a])
 
 
+def test_a_payload_that_no_one_could_read_fails_its_sender_alone(bench):
+    a, b = bench.join(), bench.join()
+    with pytest.raises(TypeError, match="keys"):
+        a.contribute(1.0, payload={(1, 2): 3})
+    assert a.acc.reduce_gradients(1, payload={1: 2})
+    bench.updated()
+    assert b.grad() == 1.0 and b.acc.last_update().payloads == ({1: 2},)
+
+
 def test_bad_sizes_are_refused(bench):
     a = bench.join(virtual_batch_size=8, virtual_batch_exact=True)
     with pytest.raises(UserError, match="multiple of"):

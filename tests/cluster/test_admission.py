@@ -3,11 +3,15 @@
 import contextlib
 import random
 import socket
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from elasticrl.cluster import parse_address, read_directory
-from elasticrl.cluster.directory import prefix
+from elasticrl.cluster.directory import Directory, prefix
+from elasticrl.cluster.membership.notices import Card, Notice, Phase
+from elasticrl.cluster.net.signing import Signer, load_token
 from elasticrl.cluster.net.transport import Store
 from tests.cluster.rig import wait_for
 
@@ -102,3 +106,18 @@ def test_junk_on_ports_and_in_stores_stops_no_one(rig):
     rig.together(a, b, rig.peer("c"))
     store = Store.connect(parse_address(rig.address), 60)
     wait_for(lambda: len(store.list_keys()) == 2 + 3, "junk to be swept")
+
+
+def test_notices_from_a_later_release_stop_no_one(bench):
+    a = bench.join()
+    directory = Directory(
+        Store.connect(parse_address(bench.broker.address), 60), Signer(load_token())
+    )
+    plain = Notice(Card("z", "z", "127.0.0.1"), "group", Phase.STALLED).to_plain()
+    for key, changes in {"y": {"phase": "unheard of"}, "z": {"novelty": 1}}.items():
+        notice = SimpleNamespace(to_plain=partial(dict, plain, **changes))
+        directory.post_notice(prefix("group") + key, notice, directory.greeting().clock)
+    listed = read_directory(bench.broker.address, 60)["groups"]["group"]
+    assert [peer["name"] for peer in listed] == ["a", "z"]
+    bench.join()
+    assert a.group.members() == ["a", "b"]

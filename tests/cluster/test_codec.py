@@ -30,6 +30,7 @@ def test_tensors(tensor):
 
 def test_plain_data_keeps_its_types():
     value = {0: (0.9, 0.1), (1, "a"): [None, True, b"x", -math.inf, "tensor"], "": {}}
+    value |= {"huge": [2**64, -(2**63) - 1], "random": np.random.default_rng(0).bit_generator.state}
     assert decode(encode(value, {}), {}) == value
     assert decode(encode(np.arange(3)[::-1], {}), {}).tolist() == [2, 1, 0]
     assert unpack(pack({"x": [np.float64(0.1), np.int64(2)]})) == {"x": [0.1, 2]}

@@ -204,3 +204,21 @@ def test_min_peers_holds_training(rig):
     assert "Training waits" in a.log + b.log
     assert a.version == b.version == 0
     rig.together(a, b, rig.peer("c"))
+
+
+def test_a_frozen_former_member_costs_nothing_more_with_each_join(rig):
+    a, b = rig.group("ab", config={"peer_timeout": 2.0})
+    b.freeze()
+    rig.together(a)
+
+    def after_visits(names):
+        for name in names:
+            guest = rig.peer(name)
+            rig.together(a, guest)
+            guest.leave()
+            rig.together(a)
+        return a.resources()["threads"]
+
+    before = after_visits("cd")
+    after_visits("efghij")
+    wait_for(lambda: a.resources()["threads"] <= before + 2, "the threads to end")

@@ -101,6 +101,14 @@ def test_members_and_all_reduce(bench):
     assert torch.equal(sums[0].result(60), 2 * matrix.t()) and sums[1].result(60).item() == 2
 
 
+@pytest.mark.parametrize("dtype", [torch.int16, torch.complex64, torch.bfloat16, torch.uint8])
+def test_a_sum_takes_dtypes_that_gloo_does_not(bench, dtype):
+    a, b = meet(bench, bench.group("a"), bench.group("b"))
+    values = torch.arange(6).view(2, 3).to(dtype)
+    for future in [each.all_reduce("x", values.t()) for each in (a, b)]:
+        torch.testing.assert_close(future.result(60), 2 * values.t())
+
+
 def test_a_reduction_fails_on_unlike_tensors_cancellation_or_a_change_of_members(bench):
     a, b = meet(bench, bench.group("a"), bench.group("b"))
     a.all_reduce("x", torch.ones(2))

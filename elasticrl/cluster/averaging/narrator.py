@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from elasticrl.cluster.averaging.rounds import Decision, Report, time_limit
 from elasticrl.cluster.membership.notices import Card
+from elasticrl.cluster.progress import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ _HUNG_AFTER = 10.0
 class Narrator:
     def __init__(self) -> None:
         self._leader: Card | None = None
+        self._best = Progress()
         self._told_of_drift = False
         self._said: dict[tuple[str, str], float] = {}
         self._slow_paces: dict[Card, set[float]] = {}
@@ -55,6 +57,13 @@ class Narrator:
         if leader != self._leader:
             self._leader = leader
             logger.info("%s is the leader", leader.name)
+        before, self._best = self._best, decision.best
+        if (self._best.steps, self._best.version) < (before.steps, before.version):
+            logger.warning(
+                "No member holds version %d any more; this peer goes on from version %d",
+                before.version,
+                self._best.version,
+            )
         if len(members) < rules.min_peers:
             self.warn(
                 "Training waits: %s of min_peers=%d are here", str(len(table)), rules.min_peers

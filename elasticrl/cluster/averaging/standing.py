@@ -37,6 +37,11 @@ class Standing:
         if self.holds:
             self.sound = self.ever_held = True
             if self._inbox.snapshot is None:
+                if self.corrupt:
+                    logger.warning(
+                        "No member holds a better state; this peer goes on from weights that "
+                        "lost an audit"
+                    )
                 self.forked = self.corrupt = False
         elif rank in decision.diverged:
             self.sound, self.forked, self.corrupt = False, True, True

@@ -15,6 +15,8 @@ from elasticrl.errors import UserError
 
 _KEY = "notice"
 _RENEW_INTERVAL = 0.5
+#: One line can be stuck on a connection that a partition broke, while a new one would get through.
+_STUCK_LINES = 2
 
 
 class Sighting(NamedTuple):
@@ -54,6 +56,7 @@ class Board:
         self.broker, self.signer, self.timeout, self.notify = broker, signer, timeout, notify
         self._store = store
         self._lines: dict[str, Line[Notice | None]] = {}
+        self._abandoned: list[tuple[str, Line[Notice | None]]] = []
         self._renewed = 0.0
         self._unused: set[str] = set()
 
@@ -81,12 +84,19 @@ class Board:
     def watch(self, cards: Iterable[Card], interval: float) -> None:
         """Read the notices of these peers, and of no others, every `interval` seconds."""
         wanted = {card.id: card for card in cards if card.id != self.card.id}
+        self._abandoned = [(peer_id, line) for peer_id, line in self._abandoned if line.is_alive()]
         for peer_id in self._lines.keys() - wanted.keys():
-            self._lines.pop(peer_id).close()
+            self._lines[peer_id].close()
+            self._abandoned.append((peer_id, self._lines.pop(peer_id)))
         for peer_id, card in wanted.items():
             if peer_id not in self._lines:
                 self._lines[peer_id] = self._open_line(card, interval)
             self._lines[peer_id].set_interval(interval)
+
+    def is_worth_watching(self, peer_id: str) -> bool:
+        """False for a frozen peer: each new line to it would cost a thread until it thaws."""
+        stuck = sum(other == peer_id and line.is_alive() for other, line in self._abandoned)
+        return peer_id in self._lines or stuck < _STUCK_LINES
 
     def sighting(self, card: Card) -> Sighting:
         line = self._lines.get(card.id)

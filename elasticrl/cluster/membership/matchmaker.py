@@ -60,7 +60,7 @@ class Matchmaker:
         listing = board.broker.listing()
         listed = {notice.card.id: notice for notice in (listing.others if listing else ())}
         quiet = listing.quiet if listing else frozenset()
-        cards = dict(self._absent)
+        cards = {key: card for key, card in self._absent.items() if board.is_worth_watching(key)}
         if board.notice.is_outside:  # Those who died a moment ago are still listed.
             cards |= {n.card.id: n.card for n in listed.values() if n.card.id in quiet}
         cards |= {n.card.id: n.card for n in listed.values() if n.is_head}
@@ -91,7 +91,8 @@ class Matchmaker:
         board, now = self._board, time.monotonic()
         if board.notice.since:  # It holds the run, so a second group can merge with the first.
             waited = now - self._entered
-            alone = waited > 0.5 and all(other.is_outside for other in self._others)
+            kin = (other for other in self._others if not rules.objection(board.notice, other))
+            alone = waited > 0.5 and all(other.is_outside for other in kin)
             return alone or self._failures > 0 or waited > 3 * board.timeout
         if now - self._reminded > _REMINDER_INTERVAL:
             self._reminded = now

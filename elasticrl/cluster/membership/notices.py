@@ -64,7 +64,7 @@ class Notice(NamedTuple):
     group: str
     phase: Phase = Phase.SEEKING
     view: View | None = None
-    #: Unix time at which the peer first became a member; 0 until then. Only breaks ties.
+    #: Unix time at which the peer first became a member; 0 until then. Settles seniority.
     since: float = 0.0
     #: Settings that all members must share.
     terms: Mapping[str, Any] = MappingProxyType({})
@@ -100,7 +100,8 @@ class Notice(NamedTuple):
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Notice":
-        raw = cls(**plain)
+        # A later release, on the same broker, may say more.
+        raw = cls(**{field: plain[field] for field in cls._fields if field in plain})
         return raw._replace(
             card=Card(*raw.card),
             phase=Phase(raw.phase),

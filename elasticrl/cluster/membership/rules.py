@@ -36,8 +36,9 @@ def objection(me: Notice, other: Notice) -> str | None:
 
 def refusal(me: Notice, others: Sequence[Notice]) -> str | None:
     """Why `me` must give up the group's name. Of two parties that conflict, the newcomer does."""
+    is_new = me.is_outside and not me.since  # A member that stalled is outside too.
     for other in others:
-        senior = me.is_outside or (other.since, other.card.id) < (me.since, me.card.id)
+        senior = is_new or (other.since, other.card.id) < (me.since, me.card.id)
         if other.is_head and senior and (reason := objection(me, other)):
             return reason
     return None

@@ -23,6 +23,18 @@ def pack(plain: Any) -> bytes:
     return msgpack.packb(plain, default=_to_plain)
 
 
+def pack_checked(plain: Any) -> bytes:
+    """`pack` for users' data: what its readers would fail on fails here, in the sender."""
+    data = pack(plain)
+    try:
+        unpack(data)
+    except TypeError:
+        raise TypeError(
+            "Tuples cannot be sent to other peers as the keys of a dict here."
+        ) from None
+    return data
+
+
 def unpack(data: bytes) -> Any:
     return msgpack.unpackb(data, strict_map_key=False)
 
@@ -65,6 +77,8 @@ def encode(value: Any, classes: Classes) -> torch.Tensor:
             return ["array", outline(torch.from_numpy(item.copy()))]
         if isinstance(item, np.generic):
             return item.item()
+        if isinstance(item, int) and item.bit_length() > 63:  # As in NumPy's random states.
+            return ["int", hex(item)]
         if isinstance(item, _PLAIN):
             return item
         if isinstance(item, dict):
@@ -103,6 +117,8 @@ def decode(frame: torch.Tensor, classes: Classes) -> Any:
                 dtype = vars(torch)[dtype_name]
                 data = body[offset : offset + math.prod(shape) * dtype.itemsize]
                 return data.clone().view(dtype).reshape(shape)
+            case ["int", digits]:
+                return int(digits, 16)
             case ["array", tensor]:
                 return build(tensor).numpy()
             case ["dict", *pairs]:

@@ -44,6 +44,10 @@ class Line(Generic[T]):
         if sooner:
             self.hurry()
 
+    def is_alive(self) -> bool:
+        """After `close`, true for as long as a frozen store holds its thread."""
+        return self._thread.is_alive()
+
     def hurry(self) -> None:
         self._hurry.set()
 

@@ -28,6 +28,8 @@ _PIECE = 4 << 20
 _DIRECT = 1 << 20
 #: Gloo's constructor cannot be interrupted, and may wait five times this for a member that died.
 _CONNECT_TIMEOUT = 5.0
+#: What `Mesh.all_reduce` takes. Gloo refuses other dtypes, and that would end the epoch.
+SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
 
 
 class LinkError(Exception):
