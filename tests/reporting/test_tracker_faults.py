@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import psutil
@@ -50,6 +51,20 @@ def test_rows_wait_out_a_failure_and_arrive_in_order(reporter, caplog, order):
     assert calls("log") == [100, 200, 300]
     assert calls()[-1] == "finish"
     assert ("process ended" if "crash" in order else "no route to the server") in caplog.text
+
+
+def test_a_client_that_dies_as_the_run_ends_is_replaced(reporter):
+    def kill_after_the_end():
+        Path("hang-log").unlink()
+        client_in("finish").kill()
+        Path("hang-finish").unlink()
+
+    Path("hang-log").touch()
+    Path("hang-finish").touch()
+    with reporter("ant", wandb=True) as report:
+        report(row(100))
+        threading.Timer(0.5, kill_after_the_end).start()
+    assert calls() == ["init", "log", "init", "finish"]
 
 
 def test_a_client_that_never_works_is_given_up_at_exit(reporter, caplog):

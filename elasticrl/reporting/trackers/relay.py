@@ -115,10 +115,10 @@ class Relay:
         self._dismiss_worker()
 
     def _deliver(self, request: str) -> bool:
-        """Tries until it succeeds, but makes only one more attempt once the run has ended."""
+        """Tries until it succeeds, but once the run has ended gives up if a new client fails."""
         pause = FIRST_PAUSE_SECONDS
         while not self._abandoned.is_set():
-            is_last_attempt = self._ended.is_set()
+            is_last_attempt = self._ended.is_set() and self._worker is None
             try:
                 self._ready_worker().call(request)
                 return True
