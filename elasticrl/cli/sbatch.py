@@ -118,6 +118,8 @@ def _broker(args: argparse.Namespace, config: "Config", options: list[str]) -> "
     if stray:
         raise UserError(f"'{stray[0]}' is not an option. Write --broker-option=--NAME=VALUE.")
     inherited = [option for option in options if option.startswith(_FOR_BROKER_TOO)]
+    if any(option.startswith(("--partition=", "-p")) for option in own):  # its limit may be lower
+        inherited = [option for option in inherited if not option.startswith("--time=")]
     name = f"{config.project}/{config.group}"
     return broker_script(name, Path(config.savedir), args.broker_listen, [*inherited, *own])
 
@@ -138,11 +140,14 @@ def _submit(
     submission.warn_unless_shared(savedir)
     records = Records(savedir)
     jobs = submission.submit_run(records, peers, broker)
+    for job in jobs:
+        submission.warn_if_unstartable(job)
     if peers:
         print(f"Submitted job array {jobs[0]}: {args.peers} peer(s) for {savedir}")
     if broker:
         print(f"The broker is job {jobs[-1]}. Its address will be in {records.address}")
-    print(f"Output goes to {records.folder}. To stop these peers: scancel {jobs[0]}")
+    stopping = f" To stop these peers: scancel {jobs[0]}" if peers else ""
+    print(f"Output goes to {records.folder}.{stopping}")
 
 
 def _count(text: str) -> int:

@@ -44,6 +44,15 @@ def separate(words: Sequence[str]) -> tuple[list[str], list[str]]:
     return options, settings
 
 
+def also_after(job_id: str, options: Sequence[str]) -> list[str]:
+    """The options, with the start of this job added to what they wait for."""
+    given = (re.fullmatch(r"(?:--dependency=|-d)(.+)", option) for option in options)
+    awaited = [match[1] for match in given if match][-1:]
+    if any("?" in each for each in awaited):  # SLURM cannot mix "any of" with "all of"
+        return list(options)
+    return [*options, f"--dependency={','.join([*awaited, f'after:{job_id}'])}"]
+
+
 def directive(option: str) -> str:
     """sbatch reads these lines itself, with quoting rules of its own."""
     if re.search(r"[\r\n]", option):

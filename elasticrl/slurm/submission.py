@@ -3,9 +3,9 @@
 import contextlib
 import ipaddress
 import logging
-import os
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -13,6 +13,8 @@ import psutil
 from elasticrl.cluster.address import parse_address, resolve_address
 from elasticrl.errors import UserError
 from elasticrl.slurm import client
+from elasticrl.slurm.job import seconds
+from elasticrl.slurm.options import also_after
 from elasticrl.slurm.records import Records, note_job, queued_jobs
 from elasticrl.slurm.scripts import Script
 
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _LOCAL_FILE_SYSTEMS = ("btrfs", "ext2", "ext3", "ext4", "overlay", "tmpfs", "xfs")
 _BROKER_PATIENCE = 5.0
+_ENDING_PATIENCE = 90.0
 
 
 def require_sbatch() -> None:
@@ -76,9 +79,9 @@ def submit_run(records: Records, peers: Script | None, broker: Script | None) ->
     if peers is None:
         return [broker_id] if broker_id else []
     # So that they hold no GPUs while their broker waits in the queue.
-    after = [f"--dependency=after:{broker_id}"] if broker_id else []
+    options = also_after(broker_id, peers.options) if broker_id else peers.options
     try:
-        peers_id = client.submit(peers.text(), [*after, *peers.options])
+        peers_id = client.submit(peers.text(), options)
     except UserError:
         if broker_id and is_new:
             with contextlib.suppress(client.SlurmError):  # with no peers it ends by itself
@@ -91,14 +94,45 @@ def submit_run(records: Records, peers: Script | None, broker: Script | None) ->
 
 def _ensure_broker(records: Records, script: Script) -> tuple[str, bool]:
     """The id of the run's broker job, and whether it had to be submitted."""
-    if queued := queued_jobs(records.broker_jobs):
-        return queued[-1], False
+    if job_id := _lasting_broker(records):
+        return job_id, False
     # A site's or a user's defaults for GPUs and memory are meant for peers.
     for_peers = ("SBATCH_GPU", "SBATCH_GRES", "SBATCH_MEM", "SBATCH_EXCLUSIVE")
-    env = {key: value for key, value in os.environ.items() if not key.startswith(for_peers)}
-    job_id = client.submit(script.text(), script.options, env)
+    job_id = client.submit(script.text(), script.options, without=for_peers)
     note_job(records.broker_jobs, job_id)
     return job_id, True
+
+
+def _lasting_broker(records: Records) -> str | None:
+    """A job on its way out may be requeued or gone for good, so this waits to see which."""
+    deadline, is_waiting = time.monotonic() + _ENDING_PATIENCE, False
+    while queued := queued_jobs(records.broker_jobs):
+        if client.show("job", queued[-1]).get("JobState") != "COMPLETING":
+            return queued[-1]
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"The broker job {queued[-1]} is still ending. Try again when it has, or delete "
+                f"{records.broker_jobs} to get a new one."
+            )
+        if not is_waiting:
+            log.warning("Waiting for the broker job %s to end.", queued[-1])
+            is_waiting = True
+        time.sleep(1)
+    return None
+
+
+def warn_if_unstartable(job_id: str) -> None:
+    """By default SLURM accepts a job that exceeds its partition's limit, and never starts it."""
+    with contextlib.suppress(client.SlurmError, KeyError):
+        job = client.show("job", job_id)
+        partitions = [client.show("partition", name) for name in job["Partition"].split(",")]
+        longest = max((each.get("MaxTime", "") for each in partitions), key=seconds)
+        if seconds(job.get("TimeLimit", ""), unknown=0.0) > seconds(longest):
+            log.warning(
+                "Job %s asks for more time than its partition allows (%s), and may never start. "
+                "Lower its limit with: scontrol update job=%s TimeLimit=%s",
+                *(job_id, longest, job_id, longest),
+            )
 
 
 def _is_loopback(host: str) -> bool:

@@ -61,6 +61,12 @@ def test_the_broker_job_shares_the_queue_but_not_the_hardware(sbatch):
     assert not {"--gpus=1", "--mem=64G"} & broker
 
 
+@pytest.mark.parametrize("partition", ["--partition=cpu", "-pcpu"])
+def test_a_broker_in_another_partition_takes_no_time_limit_from_the_peers(sbatch, partition):
+    assert "--time=3-0" in directives(sbatch("--dry", "-t", "3-0").err)
+    assert "--time" not in sbatch("--dry", "-t", "3-0", f"--broker-option={partition}").err
+
+
 def test_with_connect_there_is_no_broker_job(sbatch):
     captured = sbatch("--dry", "connect=[::1]:4431")
     assert "'connect=[::1]:4431'" in captured.out

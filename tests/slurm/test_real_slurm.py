@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.slurm import gated, with_idlers, with_peers
+from tests.slurm import gated, submissions, with_idlers, with_peers
 from tests.slurm.site import Site, why_unavailable
 
 
@@ -15,12 +15,12 @@ from tests.slurm.site import Site, why_unavailable
 @pytest.mark.skipif(why_unavailable() is not None, reason=why_unavailable() or "")
 def test_preemption_in_all_its_forms(lab):
     pytest.importorskip("submitit", reason="hydra-submitit-launcher is not installed")
-    with contextlib.closing(Site(lab, nodes=12)) as site:
+    with contextlib.closing(Site(lab, nodes=14)) as site:
         site.broker = lab.broker()
         settings = [f"connect={site.broker.address}", *gated.settings(lab.folder / "shut", 10**9)]
         site.run_settings = ["--config-name=debug", f"savedir={lab.savedir}", *settings]
         steady = lab.peer("steady", *settings)
-        failures = _play(site, [*with_peers.SCENARIOS, *with_idlers.SCENARIOS])
+        failures = _play(site, with_peers.SCENARIOS + with_idlers.SCENARIOS + submissions.SCENARIOS)
     for file in sorted(lab.folder.glob("**/*out")):
         print(f"--- {file}\n{file.read_text(errors='replace')[-2000:]}")  # shown on a failure
     if failures:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 
 from tests.slurm.site import python, until
@@ -9,8 +10,8 @@ from tests.slurm.site import python, until
 IDLER = python("-m", "tests.slurm.idler")
 
 
-def _start(site, folder, node, *options):
-    job = site.sbatch("-w", node, "-o", folder / "out", *options, "--wrap", f"exec {IDLER}")
+def _start(site, folder, node, *options, command=f"exec {IDLER}"):
+    job = site.sbatch("-w", node, "-o", folder / "out", *options, "--wrap", command)
     _until_idling(folder / "out", 0)
     return job
 
@@ -108,23 +109,44 @@ def a_warned_task_requeues_only_itself(site, folder):
     assert site.field(f"{job}_0", "Restarts") == "0"
 
 
-def sbatch_reads_the_dry_script_as_it_was_meant(site, folder):
-    comment, savedir = """a "b" 'c' #d \\e $f=g""", folder / "50% of #it"
-    script = site.elasticrl_sbatch(
-        *("--dry", "--comment", comment, "-H", "-c", "3", "--mem", "5M", "-t", "7"),
-        *("-p", "grace", f"savedir={savedir}", "connect=127.0.0.1:1"),
+def a_cancelling_partition_kills_a_job_that_saves_slowly(site, folder):
+    node = site.own_node()
+    _start(site, folder, node, "-p", "cancel", command=f"exec {IDLER} --seconds-to-save=100")
+    site.preempt(node)
+    _until_idling(folder / "out", 1)
+    assert "saved" not in (folder / "out").read_text()
+
+
+def _warned_during_an_outage(site, folder, arguments=""):
+    """The controller serves all scenarios, so this job's scontrol only acts as if it were away."""
+    scontrol = folder / "scontrol"
+    scontrol.write_text(
+        f"""#!/bin/sh
+        test -e "$0.away" && echo >> "$0.refused" && echo "no controller" >&2 && exit 1
+        {shutil.which("scontrol")} "$@" && touch "$0.answered"
+        """
     )
-    shown = site.run("scontrol", "show", "job", site.sbatch(stdin=script))
-    assert f"Comment={comment}" in shown
-    assert re.search(r"StdOut=.*/50%+ of #it/slurm/peer-", shown)
-    for field in ("CPUs/Task=3", "MinMemoryNode=5M", "TimeLimit=00:07:00", "Partition=grace"):
-        assert field in shown
+    scontrol.chmod(0o755)
+    command = f"PATH={folder}:$PATH exec {IDLER} {arguments}"
+    job = _start(site, folder, site.common_node, command=command)
+    until((folder / "scontrol.answered").exists, "the first look")
+    (folder / "scontrol.refused").touch()
+    (folder / "scontrol.away").touch()
+    site.run("scancel", "--batch", "--signal=USR1", job)
+    return job
 
 
-def a_refused_submission_leaves_no_broker(site, folder):
-    options = ["--broker-option=--hold", "--broker-listen=127.0.0.1:0", "-Cno-such-feature"]
-    assert "not submitted" in site.elasticrl_sbatch(*options, f"savedir={folder}", status=2)
-    assert site.ending((folder / "slurm/broker-jobs").read_text().strip()) == ("CANCELLED", 0)
+def the_controller_is_away_for_a_while(site, folder):
+    _warned_during_an_outage(site, folder)
+    until(lambda: (folder / "scontrol.refused").stat().st_size > 3, "many attempts")
+    (folder / "scontrol.away").unlink()
+    _until_idling(folder / "out", 1)
+
+
+def the_controller_stays_away(site, folder):
+    job = _warned_during_an_outage(site, folder, "--longest-outage=1")
+    assert site.ending(job) == ("FAILED", 0)
+    assert "submit it again" in (folder / "out").read_text()
 
 
 SCENARIOS = (
@@ -138,6 +160,7 @@ SCENARIOS = (
     a_person_sends_sigterm,
     no_requeue_is_obeyed,
     a_warned_task_requeues_only_itself,
-    sbatch_reads_the_dry_script_as_it_was_meant,
-    a_refused_submission_leaves_no_broker,
+    a_cancelling_partition_kills_a_job_that_saves_slowly,
+    the_controller_is_away_for_a_while,
+    the_controller_stays_away,
 )
