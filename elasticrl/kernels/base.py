@@ -67,4 +67,6 @@ class Kernel(ABC):
 
 def _in_memory(x: Tensor) -> Tensor:
     """Autograd's zeros, such as the gradient of `sgn`, have a shape and no memory."""
-    return torch.zeros(x.shape, device=x.device) if x._is_zerotensor() else x.float().contiguous()
+    if x._is_zerotensor():
+        return torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+    return x.float().contiguous()

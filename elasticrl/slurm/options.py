@@ -46,7 +46,7 @@ def separate(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def also_after(job_id: str, options: Sequence[str]) -> list[str]:
     """The options, with the start of this job added to what they wait for."""
-    given = (re.fullmatch(r"(?:--dependency=|-d)(.+)", option) for option in options)
+    given = (re.fullmatch(r"(?:--dep[a-z]*=|-d)(.+)", option) for option in options)
     awaited = [match[1] for match in given if match][-1:]
     if any("?" in each for each in awaited):  # SLURM cannot mix "any of" with "all of"
         return list(options)

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from elasticrl.cluster.address import parse_address, resolve_address
-from elasticrl.errors import UserError
+from elasticrl.errors import RunError, UserError
 from elasticrl.slurm import client
 from elasticrl.slurm.job import seconds
 from elasticrl.slurm.options import also_after
@@ -88,8 +88,13 @@ def submit_run(records: Records, peers: Script | None, broker: Script | None) ->
                 client.call("scancel", broker_id)
         raise
     note_job(records.peer_jobs, peers_id)
-    # Again, since a broker that knew of no peers may have ended meanwhile.
-    return [peers_id, _ensure_broker(records, broker)[0]] if broker else [peers_id]
+    try:
+        # Again, since a broker that knew of no peers may have ended meanwhile.
+        return [peers_id, _ensure_broker(records, broker)[0]] if broker else [peers_id]
+    except RunError as error:
+        raise type(error)(
+            f"{error} The peers were submitted, as job array {peers_id}, so use -n 0 next time."
+        ) from error
 
 
 def _ensure_broker(records: Records, script: Script) -> tuple[str, bool]:
@@ -107,7 +112,8 @@ def _lasting_broker(records: Records) -> str | None:
     """A job on its way out may be requeued or gone for good, so this waits to see which."""
     deadline, is_waiting = time.monotonic() + _ENDING_PATIENCE, False
     while queued := queued_jobs(records.broker_jobs):
-        if client.show("job", queued[-1]).get("JobState") != "COMPLETING":
+        is_ending = client.show("job", queued[-1]).get("JobState") == "COMPLETING"
+        if not is_ending and client.still_queued(queued[-1:]):  # it may have just ended
             return queued[-1]
         if time.monotonic() > deadline:
             raise UserError(

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from elasticrl.cli import main
-from elasticrl.slurm.options import separate
+from elasticrl.slurm.options import also_after, separate
 from tests.integration.lab import free_address
 
 
@@ -65,6 +65,12 @@ def test_the_broker_job_shares_the_queue_but_not_the_hardware(sbatch):
 def test_a_broker_in_another_partition_takes_no_time_limit_from_the_peers(sbatch, partition):
     assert "--time=3-0" in directives(sbatch("--dry", "-t", "3-0").err)
     assert "--time" not in sbatch("--dry", "-t", "3-0", f"--broker-option={partition}").err
+
+
+def test_a_dependency_of_the_users_is_kept_however_it_is_spelled():
+    for option in ("-d", "--depend=", "--dependency="):
+        assert also_after("9", [f"{option}afterok:5"])[-1] == "--dependency=afterok:5,after:9"
+    assert also_after("9", ["-dafter:4?after:5"]) == ["-dafter:4?after:5"]
 
 
 def test_with_connect_there_is_no_broker_job(sbatch):
