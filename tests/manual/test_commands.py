@@ -77,7 +77,7 @@ def test_chaos(reader, lab):
     brief = {
         "interval=20": "interval=1",
         "keep=3": f"keep=3 {SMALL}",
-        "60 --pace 45": "0.3 --pace 3",
+        "60 --pace 20": "0.3 --pace 3",
     }
     reader.run("python tools/chaos.py --config-name", swaps=brief)
     assert (lab.folder / "endurance/usage.jsonl").read_text()
