@@ -61,6 +61,7 @@ def assemble(config: Config, resumed: Saved | None, device: torch.device) -> Ass
         device,
         autocast=config.autocast,
         compiled=config.compile,
+        environment=config.env.name,
     )
     _require_memory(config, task, runner)
     statistics = Statistics.from_payloads(each.prior() for each in normalisers_of(model) if source)
@@ -147,7 +148,7 @@ def _cloning(config: Config, task: Task, runner: Runner, reinforcement: Algorith
     if config.env.name not in TASK_NAMES:
         raise UserError("Cloning reads NetHack games: use a NetHack task, or supervised_loss=0.")
 
-    if missing := [key for key in runner.observation_keys if not key.startswith("tty_")]:
+    if missing := [key for key in runner.model_keys if not key.startswith("tty_")]:
         raise UserError(
             f"model={config.model} reads {', '.join(missing)}, which recorded games do not hold. "
             "Use one of NetHack's models, or supervised_loss=0."
@@ -176,13 +177,13 @@ def _teacher(config: Config, task: Task, student: Runner) -> Teacher | None:
     sees_the_same = all(
         key in student.observation_keys
         and agent.task.observations[key].shape == task.observations[key].shape
-        for key in teacher.observation_keys
+        for key in teacher.model_keys
     )
     if agent.task.actions != task.actions or not sees_the_same:
         raise UserError(
             f"The teacher {config.kickstarting_path} was trained on {agent.config.env.name} "
-            f"({agent.task.actions}; reads {', '.join(teacher.observation_keys)}), and the student "
-            f"has {task.actions} and reads {', '.join(student.observation_keys)}. "
+            f"({agent.task.actions}; reads {', '.join(teacher.model_keys)}), and the student "
+            f"has {task.actions} and reads {', '.join(student.model_keys)}. "
             "Use a teacher with the student's actions and observations."
         )
     return Teacher(teacher, config.num_envs)

@@ -15,6 +15,7 @@ from elasticrl.control.config import listed_tasks
 from elasticrl.control.model import DrqModel
 from elasticrl.control.tasks import TaskList
 from elasticrl.envs.factory import describe, find_spec, gymnasium_factory
+from elasticrl.envs.masks import observed
 from elasticrl.errors import UserError, suggestion
 from elasticrl.models.auto import AutoModel
 from elasticrl.models.contract import Model
@@ -70,7 +71,7 @@ def build_model(config: Config, task: Task) -> Model:
             f"model={config.model} reads {', '.join(sorted(missing))}, which "
             f"env.name={config.env.name} does not give. Use model=auto."
         )
-    return model(task.observations, task.actions, config)
+    return model(observed(task.observations), task.actions, config)
 
 
 def _task_list(config: Config) -> Task:
@@ -112,14 +113,16 @@ def _model_class(name: str) -> type[Model]:
         # A plain module gets the contract's defaults.
         return found if issubclass(found, Model) else type(found.__name__, (found, Model), {})
     from elasticrl.nethack.models import MODELS
+    from elasticrl.nethack.models.symbolic import Symbolic
 
-    if name not in MODELS:
-        known = ["auto", "ImpalaResNet", *MODELS]
+    models = {**MODELS, "Symbolic": Symbolic}
+    if name not in models:
+        known = ["auto", "ImpalaResNet", *models]
         raise UserError(
             f"There is no model '{name}'.{suggestion(name, known)} "
             f"Use one of {', '.join(known)}, or package.module:Class."
         )
-    return MODELS[name]
+    return models[name]
 
 
 def users_class(key: str, name: str, base: type) -> Any:

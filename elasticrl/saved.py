@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ from elasticrl.atari.environment import is_atari
 from elasticrl.catalog import Task, build_model, find_task
 from elasticrl.config import Config, from_flags
 from elasticrl.envs import EnvPool
+from elasticrl.envs.retiring import Retiring
 from elasticrl.errors import UserError
 from elasticrl.machine import available_cores
 from elasticrl.models.contract import Model
 from elasticrl.models.runner import Runner
-from elasticrl.training.evaluation import play_episodes
+from elasticrl.models.uniform import Uniform
+from elasticrl.training.evaluation import Played, play_episodes
 from elasticrl.training.stepping import Stepper
 from elasticrl.weights import Checkpoint, misfit, read_checkpoint
 
@@ -32,7 +35,8 @@ class Agent:
     model: Model
 
     def runner(self, device: torch.device) -> Runner:
-        return Runner(self.model, self.task.observations, self.task.actions, device)
+        spaces = self.task.observations, self.task.actions
+        return Runner(self.model, *spaces, device, environment=self.config.env.name)
 
     def whole_games(self, **kwargs: Any) -> Callable[..., Any]:
         """A `create_env` with further `env.kwargs`, in which a lost Atari life ends no episode."""
@@ -53,21 +57,45 @@ class Agent:
         on_episode: Callable[[float], None] = lambda _: None,
     ) -> list[float]:
         """Raw returns. With a `seed` they repeat, however many cores there are."""
+        played = self.play(episodes, device=device, seed=seed, greedy=greedy, on_episode=on_episode)
+        return played.returns
+
+    def play(
+        self,
+        episodes: int,
+        *,
+        device: torch.device | str = "cpu",
+        seed: int | None = None,
+        greedy: bool = False,
+        on_episode: Callable[[float], None] = lambda _: None,
+    ) -> Played:
+        """The episodes that `evaluate` scores: their `records`, and the `action_counts`."""
         runner = self.runner(torch.device(device))
         size = min(episodes, MOST_ENVIRONMENTS)
-        workers = min(size, max(1, available_cores() - 1)) if self.config.num_actor_cpus else 0
+        workers = min(size, available_cores()) if self.config.num_actor_cpus else 0
+        create_env, vectorized = self.whole_games(), self.task.vectorized
         with EnvPool(
-            self.whole_games(),
-            min(workers, 1) if self.task.vectorized else workers,
+            create_env if vectorized else partial(Retiring, create_env),
+            min(workers, 1) if vectorized else workers,
             size,
             1,
             seed=None if seed is None else seed % 2**63,
             step_timeout=self.config.env.step_timeout,
             observation_keys=runner.observation_keys,
-            vectorized=self.task.vectorized,
+            vectorized=vectorized,
         ) as pool:
+
+            def retire(env_id: int) -> None:
+                if not vectorized:
+                    pool.call("retire", env_ids=[env_id])
+
             generator = None if greedy else _generator(seed, runner.device)
-            return play_episodes(pool, runner, episodes, generator, on_episode)
+            return play_episodes(pool, runner, episodes, generator, on_episode, retire)
+
+    def at_random(self) -> "Agent":
+        """An agent that plays at random, under this one's actions, masks and limits."""
+        model = Uniform(self.task.actions, self.model.observation_keys)
+        return dataclasses.replace(self, model=model)
 
     def player(self, seed: int | None = None, greedy: bool = False) -> Player:
         """Plays one environment: (observation, reward, is it an episode's first?) to an action."""

@@ -101,7 +101,8 @@ class ActorCritic(Algorithm):
         terms = {"policy_loss": policy, "baseline_loss": baseline, "entropy_loss": bonus}
         total = config.rl_loss_coeff * (policy + baseline + bonus)
         if self._teacher is not None:
-            kl = self._runner.distribution.kl(frames[Teacher.LOGITS][: len(logits)], logits)
+            taught = self._runner.masked(frames[Teacher.LOGITS], frames)  # it may know no masks
+            kl = self._runner.distribution.kl(taught[: len(logits)], logits)
             terms["kickstarting_loss"] = config.kickstarting_loss * kl
             total = total + terms["kickstarting_loss"]
         return terms | {"total_loss": total, "entropy_value": entropy}

@@ -5,10 +5,12 @@ import json
 from pathlib import Path
 
 from elasticrl.cli import playing
+from elasticrl.errors import UserError
 
 EXAMPLES = """examples:
   elasticrl eval latest/checkpoint.tar --episodes 100
   elasticrl eval latest --greedy --seed 1 --json env.max_episode_steps=2000
+  elasticrl eval latest --random
   elasticrl eval latest --episodes 1 --seed 1 --video game.gif
 """
 
@@ -19,12 +21,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "checkpoint", metavar="CHECKPOINT", help="a checkpoint, a run's folder or an exported one"
     )
     playing.add_playing_arguments(parser, metavar="FILE", help="also write a .gif or an .mp4")
+    parser.add_argument(
+        "--random", action="store_true", help="play at random, under the same actions and masks"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> int:
     from elasticrl.sharing.video import check_video_path
 
+    if args.random and args.greedy:
+        raise UserError("Random play has no likeliest action: leave out --greedy or --random.")
     video = None if args.video is None else Path(args.video).expanduser()
     if video:
         check_video_path(video)
@@ -33,6 +40,8 @@ def run(args: argparse.Namespace) -> int:
 
     with playing.ready_to_play():
         agent = load_agent(args.checkpoint, [playing.ON_THIS_MACHINE, *args.overrides])
+        if args.random:
+            agent = agent.at_random()
         about_video = {}
         if video:  # first, since it is the quicker and the likelier to be refused
             film = playing.record(agent, args, video)

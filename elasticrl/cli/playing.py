@@ -53,14 +53,14 @@ def measure(agent: "Agent", args: argparse.Namespace) -> dict[str, Any]:
     from elasticrl.training.resources import choose_device
 
     with _progress("Episodes", args.episodes) as advance:
-        returns = agent.evaluate(
+        played = agent.play(
             args.episodes,
             device=choose_device(agent.config.device),
             seed=args.seed,
             greedy=args.greedy,
             on_episode=lambda _: advance(),
         )
-    return summarise(returns)
+    return summarise(played)
 
 
 def record(agent: "Agent", args: argparse.Namespace, path: Path) -> "Film":
@@ -81,13 +81,15 @@ def record(agent: "Agent", args: argparse.Namespace, path: Path) -> "Film":
 
 def score_in_words(summary: dict[str, Any], agent: "Agent") -> str:
     from elasticrl.atari.environment import is_atari
+    from elasticrl.sharing.card import describe_games
 
     spread = "" if summary["stderr"] is None else f" ± {summary['stderr']:.2f}"
     unit = "whole game" if is_atari(agent.config.env.name) else "episode"
-    return (
+    words = (
         f"Mean return {summary['mean_return']:.2f}{spread}, median {summary['median_return']:.2f}, "
         f"over {summary['episodes']} {unit}{'s' if summary['episodes'] > 1 else ''}."
     )
+    return "\n".join([words, *describe_games(agent.config, summary)])
 
 
 def film_in_words(film: "Film", path: Path) -> str:

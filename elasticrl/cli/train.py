@@ -10,15 +10,17 @@ from elasticrl.cli import peer, positive_int
 from elasticrl.cli.pinning import literal, peer_arguments, shared_names
 from elasticrl.cli.settings import config_from
 from elasticrl.errors import UserError
+from elasticrl.machine import memory_limit
 from elasticrl.signals import StopRequest
 from elasticrl.supervisor.child import Child
-from elasticrl.supervisor.shares import allowed_cores, share_out, visible_gpus
+from elasticrl.supervisor.shares import Share, allowed_cores, share_out, visible_gpus
 
 if TYPE_CHECKING:
     from elasticrl.config import Config
 
 log = logging.getLogger(__name__)
 
+BYTES_FOR_A_PEER = 2**30
 EXAMPLES = """examples:
   elasticrl train --config-name cartpole
   elasticrl train --peers 4 env.name=score total_steps=1e9
@@ -34,29 +36,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-n",
         type=positive_int,
         metavar="N",
-        help="run this many peers, each with its share of the GPUs and cores",
+        help="run this many peers, each with its share of the GPUs and cores (default: local_peers)",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    return peer.run(args, _supervise) if args.peers else peer.run(args)
+    return peer.run(args, _train)
 
 
-def _supervise(args: argparse.Namespace, stop: StopRequest) -> bool:
+def _train(args: argparse.Namespace, stop: StopRequest) -> bool:
+    config = config_from(args)
+    gpus = visible_gpus if config.device in ("auto", "cuda") else list
+    count = args.peers or config.local_peers
+    if count == "auto":
+        count = len(gpus()) or min(len(allowed_cores()), max(1, memory_limit() // BYTES_FOR_A_PEER))
+    if count == 1 and not args.peers:
+        return peer.train(args, stop)
+    return _supervise(args, config, share_out(count, allowed_cores(), gpus()), stop)
+
+
+def _supervise(
+    args: argparse.Namespace, config: "Config", shares: list[Share], stop: StopRequest
+) -> bool:
     from elasticrl.reporting.text_log import ScreenHandler, logging_to
     from elasticrl.supervisor.loop import Supervisor
 
-    config = config_from(args)
     arguments, broker, needed = peer_arguments(args, config), None, 1
     if not config.connect:
-        if (needed := config.min_peers) > args.peers:
-            raise UserError(f"min_peers={needed} would wait for ever with --peers {args.peers}.")
+        if (needed := config.min_peers) > len(shares):
+            raise UserError(f"min_peers={needed} would wait for ever with --peers {len(shares)}.")
         announcement = _fresh_announcement(Path(config.savedir))
         arguments.append(literal("connect", f"@{announcement}"))
         listen = ["127.0.0.1:0", f"--announce={announcement}"]
         broker = Child("broker", ["-m", "elasticrl.broker", *listen], at_first=["--first"])
     with logging_to(ScreenHandler(), config.log_fmt):
-        return Supervisor(_peers(args, config, arguments), broker, stop, needed).run()
+        peers = _peers(args, config, arguments, shares)
+        return Supervisor(peers, broker, stop, needed).run()
 
 
 def _fresh_announcement(savedir: Path) -> Path:
@@ -70,11 +85,12 @@ def _fresh_announcement(savedir: Path) -> Path:
     return file
 
 
-def _peers(args: argparse.Namespace, config: "Config", arguments: list[str]) -> list[Child]:
-    gpus = visible_gpus() if config.device in ("auto", "cuda") else []
-    shared = shared_names(args, config) if args.peers > 1 else []
+def _peers(
+    args: argparse.Namespace, config: "Config", arguments: list[str], shares: list[Share]
+) -> list[Child]:
+    shared = shared_names(args, config) if len(shares) > 1 else []
     peers = []
-    for index, share in enumerate(share_out(args.peers, allowed_cores(), gpus)):
+    for index, share in enumerate(shares):
         own = [literal(key, f"{getattr(config, key)}-{index}") for key in shared]
         owns_terminal = index == 0 and config.dashboard and sys.stderr.isatty()
         own += [] if owns_terminal else ["dashboard=false"]

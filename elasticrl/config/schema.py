@@ -89,6 +89,10 @@ class Config(
             )
         if self.algorithm == "drq" and self.supervised_loss:
             raise UserError("algorithm=drq does not learn from recordings: set supervised_loss=0.")
+        if self.model == "Symbolic" and not self.compact_observations:
+            raise UserError("model=Symbolic needs its observations: set compact_observations=true.")
+        if self.supervised_loss and self.repaired_actions:
+            raise UserError("Recorded games hold keys, not commands: set repaired_actions=false.")
         if not self.rotate_tasks and len(self.tasks or ()) > self.num_envs:
             raise UserError(
                 f"{self.num_envs} environments cannot each keep to one task and play them all. "
@@ -105,7 +109,7 @@ class Config(
                 f"With virtual_batch_exact, virtual_batch_size ({self.virtual_batch_size}) must be "
                 f"a multiple of batch_size ({self.batch_size})."
             )
-        if self.num_actor_cpus != "auto" and self.num_actor_cpus > self.actor_batch_size:
+        if isinstance(self.num_actor_cpus, int) and self.num_actor_cpus > self.actor_batch_size:
             raise UserError(
                 f"num_actor_cpus ({self.num_actor_cpus}) is more than the {self.actor_batch_size} "
                 "environments that they would share. Lower it, or raise actor_batch_size."

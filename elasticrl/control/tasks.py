@@ -6,12 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from elasticrl.envs.spaces import LONE_KEY
-
-
-def keyed(observation: Any) -> Mapping[str, Any]:
-    """With a lone array under the key that the pool gives it."""
-    return observation if isinstance(observation, Mapping) else {LONE_KEY: observation}
+from elasticrl.envs.spaces import keyed
 
 
 class TaskList(gymnasium.Env):

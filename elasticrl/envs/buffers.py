@@ -49,6 +49,8 @@ class StepResult:
     env_ids: np.ndarray
     #: The numeric `info` values of the episodes that ended in this step.
     info: dict[str, list[float]] = field(default_factory=dict)
+    #: By environment id, the numbers and the text in the last `info` of each of those episodes.
+    final_info: dict[int, dict[str, float | str]] = field(default_factory=dict)
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "StepResult":
         """A result that holds `function` of each array, and no `info`."""

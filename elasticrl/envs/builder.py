@@ -4,6 +4,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,6 +29,8 @@ class Recipe:
     seed: tuple[int, ...] | None = None
     observation_keys: tuple[str, ...] | None = None
     vectorized: bool = False
+    #: Whether an action mask in `info` is added to the observations.
+    wants_mask: bool = False
 
     def derive_seed(self, *stream: int) -> int | None:
         if self.seed is None:
@@ -50,7 +53,7 @@ class Builder:
     def single(self, env_id: int) -> Single:
         create_env = self._recipe.create_env
         create = (lambda: OneSlot(create_env(1))) if self._recipe.vectorized else create_env
-        return self._start(env_id, create, Single)
+        return self._start(env_id, create, partial(Single, wants_mask=self._recipe.wants_mask))
 
     def vector(self, env_ids: range) -> Vector:
         size = len(env_ids)

@@ -40,7 +40,8 @@ def gymnasium_factory(config: EnvConfig) -> Callable[..., Any]:
 
 def describe(create_env: Callable[..., Any], vectorized: bool = False) -> tuple[Dict, Space]:
     """The observation and action spaces that a pool would have, from one environment built here."""
-    host = Host(Recipe(create_env, num_envs=1, vectorized=vectorized), {0: range(1)})
+    recipe = Recipe(create_env, num_envs=1, vectorized=vectorized, wants_mask=True)
+    host = Host(recipe, {0: range(1)})
     host.close()
     spaces = host.buffers.spaces
     if spaces.action is None:

@@ -15,8 +15,9 @@ from elasticrl.envs.vector_runner import VectorRunner
 from elasticrl.errors import RunError
 
 _SLOW_VECTOR = (
-    "This vector environment cannot reset one slot alone, so each slot is built and stepped "
-    "separately, which is slow. Give it same-step autoreset, or support for reset_mask."
+    "This vector environment cannot reset one slot alone, or has its action mask in `info`, so "
+    "each slot is built and stepped separately, which is slow. Give it same-step autoreset or "
+    "support for reset_mask, and put any mask in the observation."
 )
 
 
@@ -67,7 +68,8 @@ class Host:
 
     def _build_vector(self, unit: int, env_ids: range) -> bool:
         env = self._builder.vector(env_ids)
-        if not (env.resets_itself or env.reset_rows):
+        needs_info = self._recipe.wants_mask and env.masks_by_info
+        if needs_info or not (env.resets_itself or env.reset_rows):
             self._builder.discard(env, env_ids)
             return False
         self._admit(env, len(env_ids))

@@ -91,7 +91,7 @@ class PlainRunner(Runner):
         out.done[row] = True
         self._strikes[row] = 0
         if info:
-            self.report.add_info(info)
+            self._keep_last_info(row, info)
         env = self._envs[row]
         self._deadlines[row] = self._clock + env.time_limit
         return env.reset()

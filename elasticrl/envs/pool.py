@@ -16,6 +16,7 @@ from elasticrl.envs.backends import InProcess, Workers
 from elasticrl.envs.buffers import Buffers, StepResult
 from elasticrl.envs.builder import Recipe
 from elasticrl.envs.config import DEFAULT_STEP_TIMEOUT
+from elasticrl.envs.masks import MASK_KEY
 from elasticrl.envs.memory import require_memory
 from elasticrl.envs.report import Ledger, Report
 from elasticrl.envs.schedules import FirstReady, FixedBatches
@@ -33,6 +34,7 @@ class EnvPool:
     `create_env()` returns a Gymnasium or an old Gym environment; with `vectorized`,
     `create_env(n)` returns a Gymnasium vector environment of n slots. With `first_ready`, a batch
     holds whichever environments finished their step first, and its next actions go to those.
+    If `observation_keys` has "action_mask", that may come from the environment's `info`.
 
     Workers build their environments in the background, so their errors surface on first use.
     Any thread may use the pool; calls take turns, and `close` ends another thread's wait.
@@ -60,7 +62,8 @@ class EnvPool:
             raise UserError(f"step_timeout is {step_timeout}. Give seconds above 0, or None.")
         require_memory(_MIN_BYTES_PER_ENV * self.num_envs, f"{self.num_envs:,} environments")
         keys = None if observation_keys is None else tuple(observation_keys)
-        recipe = Recipe(create_env, self.num_envs, _seed_words(seed), keys, vectorized)
+        wants_mask = MASK_KEY in (keys or ())
+        recipe = Recipe(create_env, self.num_envs, _seed_words(seed), keys, vectorized, wants_mask)
 
         kind = FirstReady if first_ready else FixedBatches
         self._schedule = schedule = kind(self.batch_size, self.num_batches, num_processes)

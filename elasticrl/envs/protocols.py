@@ -7,9 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Dict
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from elasticrl.envs.masks import MASK_KEY, MaskFromInfo, has_mask, mask_of, with_mask
+from elasticrl.envs.spaces import LONE_KEY
 from elasticrl.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -20,7 +23,8 @@ Step = tuple[Any, Any, Any, Any, Any]
 class Single:
     """One environment of either protocol, already reset."""
 
-    def __init__(self, env: Any, seed: int | None) -> None:
+    def __init__(self, env: Any, seed: int | None, wants_mask: bool = False) -> None:
+        """With `wants_mask`, an action mask in `info` is added to the observations."""
         self.env = env
         self.declared = getattr(env, "observation_space", None), getattr(env, "action_space", None)
         first = _seeded_reset(env, seed)
@@ -30,9 +34,25 @@ class Single:
         #: Ignores `time_limit`, which is the caller's to keep.
         self.step: Callable[[Any], Step] = self._old_step if self._old else inner.step
         self._inner = inner
+        self._adds_mask = wants_mask and not self._old and _masks_by_info(*first)
+        if self._adds_mask:
+            self._mask = mask_of(first[1])
+            self.first_observation = with_mask(first[0], self._mask)
+            self.step = self._masked_step
+            space, actions = self.declared
+            parts = space.spaces if isinstance(space, Dict) else {LONE_KEY: space}
+            self.declared = {**parts, MASK_KEY: MaskFromInfo(0, 1, self._mask.shape)}, actions
 
     def reset(self) -> Any:
-        return self.env.reset() if self._old else self.env.reset()[0]
+        if self._old:
+            return self.env.reset()
+        observation, info = self.env.reset()
+        return with_mask(observation, mask_of(info)) if self._adds_mask else observation
+
+    def _masked_step(self, action: Any) -> Step:
+        observation, reward, terminated, truncated, info = self._inner.step(action)
+        mask = self._mask if terminated or truncated else mask_of(info)  # no action follows an end
+        return with_mask(observation, mask), reward, terminated, truncated, info
 
     def _old_step(self, action: Any) -> Step:
         observation, reward, done, *rest = self._inner.step(action)
@@ -41,6 +61,10 @@ class Single:
         info = rest[0] if rest and isinstance(rest[0], Mapping) else {}
         truncated = done and info.get("TimeLimit.truncated", False)
         return observation, reward, done and not truncated, truncated, info
+
+
+def _masks_by_info(observation: Any, info: Any) -> bool:
+    return has_mask(info) and not has_mask(observation)
 
 
 def _seeded_reset(env: Any, seed: int | None) -> Any:
@@ -85,7 +109,8 @@ class Vector:
         mode = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", mode))
         options = _WatchedOptions()
-        self.first_observations, _ = env.reset(seed=seed, options=options)
+        self.first_observations, info = env.reset(seed=seed, options=options)
+        self.masks_by_info = _masks_by_info(self.first_observations, info)
         self.first_observation = select(self.first_observations, 0)
         #: Whether a step that ends an episode also starts the next.
         self.resets_itself = mode is AutoresetMode.SAME_STEP
@@ -145,7 +170,8 @@ class OneSlot:
         return getattr(self._env, name)
 
     def reset(self, seed: int | None = None) -> tuple[Any, dict]:
-        return select(self._env.reset(seed=seed)[0], 0), {}
+        observations, info = self._env.reset(seed=seed)
+        return select(observations, 0), info_of(info, 0)
 
     def step(self, action: Any) -> Step:
         observations, reward, terminated, truncated, info = self._env.step(np.asarray([action]))

@@ -31,28 +31,33 @@ class Failure:
     traceback: str
 
 
+#: What is kept of the last `info` of the episodes that ended in a step, by environment.
+Endings = dict[int, dict[str, float | str]]
+
+
 @dataclass
 class Report:
-    info: dict[str, list[float]] = field(default_factory=dict)
+    endings: Endings = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def add_info(self, info: Any) -> None:
-        """Keep the finite numbers of one episode's last `info`."""
-        for name, value in _numbers(info, "", MAX_INFO_DEPTH):
-            self.info.setdefault(name, []).append(value)
+    def add_info(self, env_id: int, info: Any) -> None:
+        """Keep the finite numbers and the text of one episode's last `info`."""
+        self.endings[env_id] = dict(_scalars(info, "", MAX_INFO_DEPTH))
 
 
-def _numbers(info: Any, prefix: str, depth: int) -> Iterator[tuple[str, float]]:
+def _scalars(info: Any, prefix: str, depth: int) -> Iterator[tuple[str, float | str]]:
     if not isinstance(info, Mapping) or depth == 0:
         return
     for key, value in info.items():
         if isinstance(value, np.ndarray | np.generic) and value.size == 1:
             value = value.item()
-        if not isinstance(value, Real):
-            yield from _numbers(value, f"{prefix}{key}/", depth - 1)
+        if isinstance(value, str):
+            yield f"{prefix}{key}", str(value)
+        elif not isinstance(value, Real):
+            yield from _scalars(value, f"{prefix}{key}/", depth - 1)
         elif abs(number := cast(float, value)) <= sys.float_info.max:
-            yield f"{prefix}{key}", float(number)
+            yield f"{prefix}{key}", int(number) if isinstance(number, int) else float(number)
 
 
 class Ledger:
@@ -64,13 +69,16 @@ class Ledger:
         self._warnings: set[str] = set()
         self._last_traceback = ""
 
-    def read(self, report: Report, buffers: Buffers) -> dict[str, list[float]]:
-        """Act on a report, and return its `info` under the names that are kept."""
+    def read(self, report: Report, buffers: Buffers) -> Endings:
+        """Act on a report, and return its endings under the names that are kept."""
         for warning in report.warnings:
             self.warn(warning)
         for failure in report.failures:
             self.strike(failure, buffers)
-        return {name: values for name, values in report.info.items() if self._admits(name)}
+        return {
+            env_id: {name: value for name, value in info.items() if self._admits(name)}
+            for env_id, info in report.endings.items()
+        }
 
     def warn(self, warning: str) -> None:
         if warning not in self._warnings and len(self._warnings) < MAX_WARNINGS:

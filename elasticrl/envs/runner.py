@@ -9,11 +9,16 @@ import numpy as np
 
 from elasticrl.envs.buffers import Buffers
 from elasticrl.envs.builder import MAX_BUILD_ATTEMPTS, Builder, cannot_build, summary
+from elasticrl.envs.masks import MASK_KEY, has_mask
 from elasticrl.envs.report import Failure, Report
 from elasticrl.envs.spaces import LONE_KEY
 
 Rows = int | slice | np.ndarray
 ALL = slice(None)
+_UNUSED_MASK = (
+    f"The '{MASK_KEY}' in the environment's info is not used. For that, reset() must give one too "
+    "(and a pool of your own must have it among its observation_keys)."
+)
 
 
 class Runner:
@@ -95,6 +100,11 @@ class Runner:
                 array[rows] = observation[key]
         else:
             arrays[LONE_KEY][rows] = observation
+
+    def _keep_last_info(self, row: int, info: Any) -> None:
+        self.report.add_info(self.env_ids[row], info)
+        if has_mask(info) and MASK_KEY not in self._out.observation:
+            self.report.warnings.append(_UNUSED_MASK)
 
     def _interrupt(self, rows: Rows) -> None:
         """End episodes at the observations that were set aside as the step began."""

@@ -11,8 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from elasticrl.envs.buffers import Buffers, StepResult
-
-Info = dict[str, list[float]]
+from elasticrl.envs.report import Endings
 
 
 class FixedBatches:
@@ -25,7 +24,7 @@ class FixedBatches:
         #: The units in each batch, in the order of its rows.
         self.members = [range(b * parts, (b + 1) * parts) for b in range(num_batches)]
         self._batch_size = batch_size
-        self._stepped: list[dict[int, Info]] = [{} for _ in range(num_batches)]
+        self._stepped: list[dict[int, Endings]] = [{} for _ in range(num_batches)]
         self._parts = parts
 
     def new_result(self, batch: int, buffers: Buffers) -> StepResult:
@@ -34,7 +33,7 @@ class FixedBatches:
     def place_actions(self, batch: int, actions: np.ndarray, buffers: Buffers) -> None:
         buffers.actions[batch * self._batch_size : (batch + 1) * self._batch_size] = actions
 
-    def stepped(self, unit: int, info: Info) -> None:
+    def stepped(self, unit: int, info: Endings) -> None:
         self._stepped[unit // self._parts][unit] = info
 
     def collect(self, batch: int, result: StepResult, buffers: Buffers) -> bool:
@@ -59,7 +58,7 @@ class FirstReady:
             range(b * parts, (b + 1) * parts) for b in range(num_batches)
         ]
         self._unit_env_ids = np.arange(batch_size * num_batches).reshape(-1, size)
-        self._stepped: deque[tuple[int, Info]] = deque()
+        self._stepped: deque[tuple[int, Endings]] = deque()
         self._parts = parts
 
     def new_result(self, batch: int, buffers: Buffers) -> StepResult:
@@ -68,7 +67,7 @@ class FirstReady:
     def place_actions(self, batch: int, actions: np.ndarray, buffers: Buffers) -> None:
         buffers.actions[self._env_ids(batch)] = actions
 
-    def stepped(self, unit: int, info: Info) -> None:
+    def stepped(self, unit: int, info: Endings) -> None:
         self._stepped.append((unit, info))
 
     def collect(self, batch: int, result: StepResult, buffers: Buffers) -> bool:
@@ -86,8 +85,11 @@ class FirstReady:
         return self._unit_env_ids[list(self.members[batch])].ravel()
 
 
-def _merge_info(result: StepResult, infos: Sequence[Info]) -> None:
-    result.info = {}
-    for info in infos:
-        for name, values in info.items():
-            result.info.setdefault(name, []).extend(values)
+def _merge_info(result: StepResult, infos: Sequence[Endings]) -> None:
+    result.info, result.final_info = {}, {}
+    for endings in infos:
+        result.final_info |= endings
+    for info in result.final_info.values():
+        for name, value in info.items():
+            if not isinstance(value, str):
+                result.info.setdefault(name, []).append(float(value))

@@ -12,6 +12,11 @@ from elasticrl.errors import UserError, suggestion
 LONE_KEY = "state"
 
 
+def keyed(observation: Any) -> Mapping[str, Any]:
+    """With a lone array under the key that the pool gives it."""
+    return observation if isinstance(observation, Mapping) else {LONE_KEY: observation}
+
+
 @dataclass(frozen=True)
 class Spaces:
     observation: Dict
@@ -50,9 +55,9 @@ def find_spaces(declared: Any, action: Any, observation: Any, keys: Sequence[str
 
     Where the two disagree the observation wins, since wrappers often forget to update a space.
     """
-    keyed = isinstance(observation, Mapping)
-    if keyed:
-        values, parts = observation, declared.spaces if isinstance(declared, Dict) else {}
+    is_keyed = isinstance(observation, Mapping)
+    if is_keyed:
+        values, parts = observation, declared if isinstance(declared, Mapping) else {}
     else:
         values, parts = {LONE_KEY: observation}, {LONE_KEY: declared}
     for key in keys or ():
@@ -63,7 +68,7 @@ def find_spaces(declared: Any, action: Any, observation: Any, keys: Sequence[str
             )
     chosen = values if keys is None else keys
     spaces = {key: _observation_space(key, parts.get(key), values[key]) for key in chosen}
-    return Spaces(Dict(spaces), _action_space(action), keyed)
+    return Spaces(Dict(spaces), _action_space(action), is_keyed)
 
 
 def _observation_space(key: str, declared: Any, value: Any) -> Space:

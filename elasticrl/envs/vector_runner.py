@@ -68,7 +68,7 @@ class VectorRunner(Runner):
                 final[cut] = current[cut]
         if info:
             for row in rows:
-                self.report.add_info(protocols.info_of(info, row))
+                self._keep_last_info(row, protocols.info_of(info, row))
         if not vector.resets_itself and vector.reset_rows:
             self._write(out.observation, rows, vector.reset_rows(rows))
         self._strikes[rows] = 0

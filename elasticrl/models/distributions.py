@@ -21,6 +21,8 @@ class Distribution(ABC):
     """Logits are `[T, B, num_logits]`, actions `[T, B, *space.shape]`, and results `[T, B]`."""
 
     num_logits: int
+    #: The number of options in each discrete choice that an action consists of.
+    choices: Sequence[int] = ()
 
     @abstractmethod
     def sample(self, logits: Tensor, generator: torch.Generator) -> Tensor: ...
@@ -38,6 +40,10 @@ class Distribution(ABC):
     def kl(self, logits: Tensor, other_logits: Tensor) -> Tensor:
         """KL(logits || other_logits)."""
 
+    def masked(self, logits: Tensor, mask: Tensor) -> Tensor:
+        """Logits under which no choice is made where `mask`, an entry for each logit, is 0."""
+        return logits.masked_fill(mask.reshape(logits.shape) == 0, -math.inf)
+
     def vtrace(
         self, behavior: Tensor, target: Tensor, actions: Tensor, *returns: Tensor, **options: Any
     ) -> vtrace.FusedReturns:
@@ -52,6 +58,7 @@ class Categorical(Distribution):
 
     def __init__(self, n: int) -> None:
         self.num_logits = n
+        self.choices = [n]
 
     def sample(self, logits: Tensor, generator: torch.Generator) -> Tensor:
         # The Gumbel-max trick, which unlike multinomial neither reads back nor raises on NaN.
@@ -84,7 +91,7 @@ class MultiCategorical(Distribution):
 
     def __init__(self, sizes: Sequence[int], shape: tuple[int, ...]) -> None:
         self.num_logits = sum(sizes)
-        self._sizes = list(sizes)
+        self.choices = list(sizes)
         self._shape = shape
         self._choice = Categorical(max(sizes))
 
@@ -95,7 +102,7 @@ class MultiCategorical(Distribution):
         return self._actions(self._each(self._choice.mode, logits))
 
     def log_prob(self, logits: Tensor, actions: Tensor) -> Tensor:
-        pairs = zip(logits.split(self._sizes, -1), actions.flatten(2).unbind(-1), strict=True)
+        pairs = zip(logits.split(self.choices, -1), actions.flatten(2).unbind(-1), strict=True)
         return torch.stack([self._choice.log_prob(*pair) for pair in pairs]).sum(0)
 
     def entropy(self, logits: Tensor) -> Tensor:
@@ -105,7 +112,7 @@ class MultiCategorical(Distribution):
         return self._each(self._choice.kl, logits, other_logits).sum(-1)
 
     def _each(self, function: Callable[..., Tensor], *logits: Tensor) -> Tensor:
-        return torch.stack(list(map(function, *(x.split(self._sizes, -1) for x in logits))), -1)
+        return torch.stack(list(map(function, *(x.split(self.choices, -1) for x in logits))), -1)
 
     def _actions(self, flat: Tensor) -> Tensor:
         return flat.unflatten(-1, self._shape)

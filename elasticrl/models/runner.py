@@ -5,9 +5,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from elasticrl.envs.masks import MASK_KEY, observed
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Model, Policy, State, Tensors
 from elasticrl.models.distributions import distribution_for
+from elasticrl.models.masks import Masks
 
 STEP_KEYS = ("prev_action", "reward", "done")
 RESERVED_KEYS = (*STEP_KEYS, "action", "policy_logits", "baseline", "final_value", "version")
@@ -25,18 +27,26 @@ class Runner:
         *,
         autocast: bool = False,
         compiled: bool = False,
+        environment: str = "the environment",
     ) -> None:
+        """`environment` is its name, for messages."""
         self.model = model.to(device)
         self.device = device
         self.actions = actions
         self.distribution = distribution_for(actions)
-        self.observation_keys = tuple(model.observation_keys or observations.keys())
+        self.masks = Masks.find(observations, self.distribution, environment)
+        #: What the model reads.
+        self.model_keys = tuple(model.observation_keys or observed(observations).keys())
+        #: What a frame must hold: those, and the action mask if there is one.
+        self.observation_keys = self.model_keys
+        if self.masks and MASK_KEY not in self.model_keys:
+            self.observation_keys += (MASK_KEY,)
         if taken := [key for key in self.observation_keys if key in RESERVED_KEYS]:
             raise UserError(
                 f"The observation has the key '{taken[0]}', which the trainer uses for its own "
                 "data. Rename it with a wrapper."
             )
-        self._input_keys = self.observation_keys + STEP_KEYS
+        self._input_keys = self.model_keys + STEP_KEYS
         self._autocast = autocast
         self._learning: Policy = torch.compile(model) if compiled else model
         self._acting: Policy | None = None
@@ -51,6 +61,12 @@ class Runner:
                 self._acting = self.model.for_acting()
         return self._call(self._acting, inputs, state)
 
+    def masked(self, logits: Tensor, inputs: Tensors) -> Tensor:
+        """With illegal actions ruled out. Inputs may lack a mask, as recorded games do."""
+        if self.masks and MASK_KEY in inputs:
+            return self.distribution.masked(logits, inputs[MASK_KEY])
+        return logits
+
     def weights_changed(self) -> None:
         self._acting = None
 
@@ -62,7 +78,10 @@ class Runner:
         return tensor
 
     def _call(self, policy: Policy, inputs: Tensors, state: State) -> tuple[Tensors, State]:
-        inputs = {key: inputs[key] for key in self._input_keys}
+        outputs, state = self._run(policy, {key: inputs[key] for key in self._input_keys}, state)
+        return outputs | {"policy_logits": self.masked(outputs["policy_logits"], inputs)}, state
+
+    def _run(self, policy: Policy, inputs: Tensors, state: State) -> tuple[Tensors, State]:
         if not self._autocast:
             return policy(inputs, state)
         with torch.autocast(self.device.type, torch.bfloat16):

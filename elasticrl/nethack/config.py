@@ -33,6 +33,24 @@ class NetHackConfig:
     fn_penalty_step: str = "constant"
     #: Only `none` is valid, as in hihack.
     state_counter: str = "none"
+    #: Replace the task's keys with 36 whole commands, such as eating or praying.
+    repaired_actions: bool = False
+    #: Add an `action_mask` to the observation, worked out from what the player has seen.
+    action_masks: bool = False
+    #: Add the observations that `model=Symbolic` reads.
+    compact_observations: bool = False
+    #: The size of the task's own reward is raised to this power. 0.5 evens out large gains.
+    reward_exponent: float = 1.0
+    #: Added to the reward, times the square root of the number of cells newly seen.
+    reward_explore: float = 0.0
+    #: Added to the reward on each step that reaches a new deepest level.
+    reward_depth: float = 0.0
+    #: Added to the reward, times the change in the share of hit points that the hero has.
+    reward_health: float = 0.0
+    #: Added to the reward, times the change in nutrition, in thousands, up to being satiated.
+    reward_nutrition: float = 0.0
+    #: Added to the reward when the hero dies or the game stalls, so a penalty is negative.
+    reward_death: float = 0.0
 
     #: Whether models see the screen. All of them need it, so only true is valid.
     add_image_observation: bool = True
@@ -80,6 +98,16 @@ class NetHackConfig:
     #: `CleavedHierarchicalPolicy`: freeze the low level.
     disable_low_level_policy_gradients: bool = False
 
+    @property
+    def shapes_rewards(self) -> bool:
+        terms = self.reward_explore, self.reward_depth, self.reward_health, self.reward_nutrition
+        return any(terms) or self.reward_exponent != 1
+
+    @property
+    def observes(self) -> bool:
+        """Whether anything needs a memory of what the player has seen."""
+        return self.compact_observations or self.action_masks or bool(self.reward_explore)
+
     def check(self) -> None:
         """Raise UserError for an impossible value."""
         _check_game(self)
@@ -97,6 +125,8 @@ def _check_choice(key: str, value: str | None, valid: tuple[str, ...]) -> None:
 def _check_game(config: NetHackConfig) -> None:
     _check_choice("fn_penalty_step", config.fn_penalty_step, PENALTY_MODES)
     _check_choice("state_counter", config.state_counter, ("none",))
+    require_positive(config, "reward_exponent")
+    require_between(config, 0, 1, "reward_exponent")
     if not _CHARACTER.fullmatch(config.character):
         raise UserError(
             f"character '{config.character}' is unknown. Use @ for a random one, or "

@@ -13,6 +13,8 @@ def summary(row: Row, total_steps: int) -> str:
     parts = [f"{steps:,} steps ({steps / total_steps:.1%})", f"{rate:,.0f} steps/s"]
     if (mean_return := row["global/mean_episode_return"]) is not None:
         parts.append(f"return {mean_return:.4g}")
+    if (score := row.get("global/env/score")) is not None:
+        parts.append(f"score {score:,.0f}" if abs(score) >= 1000 else f"score {score:.4g}")
     if (accuracy := row.get("global/action_accuracy")) is not None:
         parts.append(f"action accuracy {accuracy:.1%}")
     parts += [f"version {row['model_version']}", f"peers {row['num_peers']}"]

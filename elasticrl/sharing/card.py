@@ -8,6 +8,7 @@ import yaml
 from elasticrl.atari.environment import is_atari
 from elasticrl.config import Config
 from elasticrl.control.config import listed_tasks
+from elasticrl.nethack.config import TASK_NAMES
 from elasticrl.reporting.text import printable
 
 
@@ -25,10 +26,23 @@ def model_card(config: Config, described: dict[str, Any], license_id: str | None
         parts.append("It also learnt from another policy, whose steps are not counted here.")
     if replay:
         parts.append(f"{'!' if replay.endswith('.gif') else ''}[Watch it play]({replay})")
-    parts += ["## Score", _score(config, described["evaluation"]), "## Use it"]
-    parts += _usage(config, described)
+    parts += ["## Score", _score(config, described["evaluation"])]
+    if lines := describe_games(config, described["evaluation"]):
+        parts.append(_fenced("\n".join(lines), "text"))
+    parts += ["## Use it", *_usage(config, described)]
     parts += ["## Settings", _fenced(yaml.safe_dump(described["flags"]), "yaml")]
     return "\n\n".join(parts) + "\n"
+
+
+def describe_games(config: Config, evaluation: dict[str, Any]) -> list[str]:
+    """Lines on what the environment itself says of the episodes, where we know how to read it."""
+    if config.env.name not in TASK_NAMES or config.tasks:
+        return []
+    from elasticrl.nethack.actions import actions_of
+    from elasticrl.nethack.results import describe
+
+    actions = actions_of(config.env.name, config.env.kwargs, repaired=config.repaired_actions)
+    return describe(evaluation["records"], actions, evaluation["action_counts"])
 
 
 def _method(config: Config) -> str:

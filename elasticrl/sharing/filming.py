@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from elasticrl.control.tasks import keyed
 from elasticrl.envs import protocols
 from elasticrl.envs.builder import Recipe
-from elasticrl.envs.spaces import Spaces
+from elasticrl.envs.masks import MASK_KEY, mask_of, with_mask
+from elasticrl.envs.spaces import Spaces, keyed
 from elasticrl.saved import Agent, Player
 from elasticrl.sharing.stages import draw, frames_per_second, open_stage
 from elasticrl.sharing.video import open_video
@@ -59,20 +59,20 @@ def _moments(agent: Agent, env: Any, player: Player, seed: int) -> Iterator[floa
     decode = Spaces(agent.task.observations, agent.task.actions, keyed=True).action_decoder()
     reward = 0.0
     while True:
-        observation, _ = env.reset(seed=seed)
+        observation, info = env.reset(seed=seed)
         seed, total, first, done = seed + 1, 0.0, True, False
         while not done:
             yield None
-            (action,) = decode(
-                np.asarray([player(_as_in_a_pool(agent, observation), reward, first)])
-            )
+            seen = _as_in_a_pool(agent, observation, info)
+            (action,) = decode(np.asarray([player(seen, reward, first)]))
             step = env.step(action if action.ndim else action.item())
             observation, reward, done = step[0], protocols.as_reward(step[1]), step[2] or step[3]
-            total, first = total + reward, False
+            total, first, info = total + reward, False, step[4]
         yield total
 
 
-def _as_in_a_pool(agent: Agent, observation: Any) -> dict[str, np.ndarray]:
-    values = keyed(observation)
-    spaces = agent.task.observations
+def _as_in_a_pool(agent: Agent, observation: Any, info: Any) -> dict[str, np.ndarray]:
+    values, spaces = keyed(observation), agent.task.observations
+    if MASK_KEY in spaces.spaces and MASK_KEY not in values:
+        values = with_mask(values, mask_of(info))
     return {key: np.array(values[key], space.dtype) for key, space in spaces.items()}

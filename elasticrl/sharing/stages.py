@@ -79,6 +79,11 @@ def _stage(agent: Agent) -> Any:
         return TaskList(stages, (agent.task.observations, agent.task.actions), config.rotate_tasks)
     if is_atari(name):
         return _AtariInColour(agent)
+    if name in TASK_NAMES and config.compact_observations:  # which come without the terminal
+        from elasticrl.nethack.environment import OBSERVATION_KEYS
+
+        keys = {*OBSERVATION_KEYS, *config.env.kwargs.get("observation_keys", ())}
+        return agent.whole_games(observation_keys=sorted(keys))()
     if name in TASK_NAMES or name.startswith(("MiniHack-", "dm_control/")):
         return agent.task.create_env()
     return _gymnasium_stage(agent)

@@ -71,7 +71,7 @@ class Actor:
             cut_short = np.flatnonzero(result.truncated)
             final_value = stepper.values_of(result.final_observation, result.reward, cut_short)
         state = stepper.state
-        frame = stepper.step(result.observation, result.reward, result.done)
+        frame = stepper.step(result.observation, result.reward, result.done, result.env_ids)
         frame.update(final_value=final_value, version=self._version.fill_(version))
         self._memory.put(rows, (stepper.state, stepper.action))
         self._observe(Frame(rows, frame, state, result))

@@ -33,7 +33,11 @@ class PeerConfig:
     swarm_interval: int = 10_000
     #: Worker processes for the environments. With 0 they run in the peer, which is fastest for
     #: cheap ones, but a hang or a segfault is then fatal. `auto` goes by the CPU affinity.
-    num_actor_cpus: int | Literal["auto"] = "auto"
+    #: `all` is for environments that cost far more than the model: one on each core, or 0 on one.
+    num_actor_cpus: int | Literal["auto", "all"] = "auto"
+    #: Peers that `elasticrl train` runs without `--peers`. `auto` is one for each GPU or, with no
+    #: GPU, for each core. `python -m elasticrl.experiment` is always one peer.
+    local_peers: int | Literal["auto"] = 1
     #: Threads for the learner's arithmetic. `auto` takes the cores that nothing else uses.
     num_threads: int | Literal["auto"] = "auto"
     #: Act on a second thread while a gradient is computed. `auto` does so for a large model when
@@ -46,7 +50,7 @@ class PeerConfig:
 
     def check(self) -> None:
         require_positive(self, "actor_batch_size", "num_actor_batches", "num_threads")
-        require_positive(self, "swarm_interval")
+        require_positive(self, "swarm_interval", "local_peers")
         require_positive(self, "num_actor_cpus", "seed", "swarm_states", or_zero=True)
         if self.seed is not None:
             require_between(self, 0, 2**63 - 1, "seed")

@@ -2,13 +2,29 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from gymnasium import spaces
 
 from elasticrl.envs import EnvPool
 from elasticrl.models.runner import Runner
 from elasticrl.training.stepping import Stepper
+
+#: An episode's `return` and `length`, and the numbers and the text in its last `info`.
+Record = dict[str, Any]
+
+
+class Played(NamedTuple):
+    #: In the order in which the episodes ended.
+    records: list[Record]
+    #: How often each action was taken in them; None unless the actions are `Discrete`.
+    action_counts: list[int] | None
+
+    @property
+    def returns(self) -> list[float]:
+        return [record["return"] for record in self.records]
 
 
 @torch.no_grad()
@@ -18,8 +34,9 @@ def play_episodes(
     episodes: int,
     generator: torch.Generator | None,
     on_episode: Callable[[float], None] = lambda _: None,
-) -> list[float]:
-    """Raw returns from a new pool of one batch. Without `generator`, actions are greedy.
+    on_quota_met: Callable[[int], None] = lambda _: None,
+) -> Played:
+    """From a new pool of one batch. Without `generator`, actions are greedy.
 
     Each environment has a fixed quota of its first episodes. Taking the first to finish overall
     would favour short ones.
@@ -27,23 +44,43 @@ def play_episodes(
     size = pool.batch_size
     quotas = np.array([len(share) for share in np.array_split(range(episodes), size)])
     stepper = Stepper(runner, size, generator)
-    returns: list[float] = []
+    records: list[Record] = []
+    is_discrete = isinstance(runner.actions, spaces.Discrete)
+    in_progress = np.zeros((size, runner.distribution.num_logits), np.int64)
+    counts = np.zeros_like(in_progress[0])
+    actions = stepper.action[0].cpu().numpy()
     while quotas.any():
-        result = pool.step(0, stepper.action[0].cpu()).arrays()
-        for row in np.flatnonzero(result.done & ~result.interrupted & (quotas > 0)):
+        result = pool.step(0, actions).arrays()
+        for row in np.flatnonzero(result.done & ~result.interrupted & (quotas > 0)).tolist():
+            own = {
+                "return": float(result.episode_return[row]),
+                "length": int(result.episode_length[row]),
+            }
+            records.append(own | result.final_info.get(row, {}) | own)
+            counts += in_progress[row]
+            on_episode(own["return"])
             quotas[row] -= 1
-            returns.append(float(result.episode_return[row]))
-            on_episode(returns[-1])
+            if not quotas[row]:
+                on_quota_met(row)
         stepper.step(result.observation, result.reward, result.done)
-    return returns
+        actions = stepper.action[0].cpu().numpy()
+        if is_discrete:
+            in_progress[result.done] = 0
+            in_progress[result.env_ids, actions] += 1
+    return Played(records, counts.tolist() if is_discrete else None)
 
 
-def summarise(returns: Sequence[float]) -> dict[str, object]:
-    count = len(returns)
+def summarise(played: Played) -> dict[str, Any]:
+    returns = played.returns
     return {
-        "episodes": count,
+        "episodes": len(returns),
         "mean_return": statistics.fmean(returns),
         "median_return": statistics.median(returns),
-        "stderr": statistics.stdev(returns) / count**0.5 if count > 1 else None,
-        "returns": list(returns),
+        "stderr": standard_error(returns),
+        "returns": returns,
+        **played._asdict(),
     }
+
+
+def standard_error(values: Sequence[float]) -> float | None:
+    return statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else None

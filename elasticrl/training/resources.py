@@ -45,6 +45,8 @@ def plan_cores(config: PeerConfig, cores: int, device: torch.device, model_size:
     workers = config.num_actor_cpus
     if workers == "auto":
         workers = min(max(1, cores // 4 if on_cpu else cores - 1), config.actor_batch_size)
+    elif workers == "all":
+        workers = min(cores, config.actor_batch_size) if cores > 1 else 0
     overlap = config.overlap_acting
     if overlap == "auto":
         overlap = cores > 1 and model_size >= SMALLEST_MODEL_WORTH_A_THREAD

@@ -5,6 +5,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from elasticrl.envs.masks import MASK_KEY
 from elasticrl.models.contract import State, Tensors
 from elasticrl.models.runner import Runner
 
@@ -32,9 +33,15 @@ class Stepper:
         return self._runner.model.initial_state(batch_size), action
 
     def step(
-        self, observation: dict[str, np.ndarray], reward: np.ndarray, done: np.ndarray
+        self,
+        observation: dict[str, np.ndarray],
+        reward: np.ndarray,
+        done: np.ndarray,
+        env_ids: np.ndarray | None = None,
     ) -> Tensors:
         """Arrays `[B, ...]` to the model's inputs and outputs and the `action`, `[1, B, ...]`."""
+        if (masks := self._runner.masks) and MASK_KEY in observation:
+            masks.check(observation[MASK_KEY], env_ids)
         frame = self._inputs(observation, reward, done, self.action)
         outputs, self.state = self._runner.act(frame, self.state)
         logits, distribution = outputs["policy_logits"], self._runner.distribution
@@ -50,7 +57,7 @@ class Stepper:
     ) -> Tensor:
         """`[1, B]`: the baseline if `rows` went on to `observation`, and 0 in the other rows."""
         index = self._runner.upload(rows)
-        chosen = {key: observation[key][rows] for key in self._runner.observation_keys}
+        chosen = {key: observation[key][rows] for key in self._runner.model_keys}
         going_on = np.zeros(len(rows), dtype=bool)
         inputs = self._inputs(chosen, reward[rows], going_on, self.action[:, index])
         outputs, _ = self._runner.act(inputs, tuple(part[:, index] for part in self.state))
@@ -66,6 +73,8 @@ class Stepper:
         prev_action: Tensor,
     ) -> Tensors:
         upload = self._runner.upload
-        inputs = {key: upload(observation[key][None]) for key in self._runner.observation_keys}
+        inputs = {key: upload(observation[key][None]) for key in self._runner.model_keys}
+        if self._runner.masks and MASK_KEY in observation:  # a player may be shown none
+            inputs[MASK_KEY] = upload(observation[MASK_KEY][None])
         inputs.update(reward=upload(reward[None]), done=upload(done[None]), prev_action=prev_action)
         return inputs

@@ -86,3 +86,21 @@ def test_classic_atari_is_scored_by_whole_games(tmp_path, capsys):
     assert len(lives) == 2
     assert [score] == result.info["game_return"]
     assert score > lives[0]
+
+
+@pytest.mark.parametrize("setting", ["num_actor_cpus=0", "num_actor_cpus=2", "env.vectorized=true"])
+def test_each_record_has_its_own_episodes_last_info(tmp_path, capsys, setting):
+    checkpoint = untrained(tmp_path, "env.name=tests.toys:Counter-v0", setting)
+    result = evaluated(capsys, checkpoint, "-n", 35, "--seed", 0)
+    first = {"return": 15.0, "length": 5, "age": 5, "word": "text"}
+    assert result["records"] == [first] * 32 + [first | {"return": 40.0, "age": 10}] * 3
+    assert result["returns"] == [each["return"] for each in result["records"]]
+    assert sum(result["action_counts"]) == 35 * 5
+
+
+def test_random_play_ignores_the_weights(solo, capsys):
+    solo.train("env.name=tests.toys:LastStep-v0", "adam_learning_rate=0.05", "total_steps=3000")
+    options = (solo.checkpoint, "-n", 200, "--seed", 0)
+    assert evaluated(capsys, *options)["mean_return"] > 0.9
+    assert 0.4 < evaluated(capsys, *options, "--random")["mean_return"] < 0.6
+    assert "leave out" in refusal(capsys, "eval", *options, "--random", "--greedy")

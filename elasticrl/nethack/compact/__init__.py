@@ -1,0 +1,1 @@
+"""Compact observations and action masks, from what a player has seen."""

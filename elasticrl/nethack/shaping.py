@@ -1,0 +1,49 @@
+"""What is added to a NetHack task's own reward."""
+
+import math
+
+from nle.nethack import NLE_BL_DEPTH, NLE_BL_HP, NLE_BL_HPMAX
+
+from elasticrl.nethack.config import NetHackConfig
+
+#: The hero is satiated above this, and eating more earns nothing.
+FULL_NUTRITION = 1000
+
+
+class Shaping:
+    """Shapes the rewards of one game at a time."""
+
+    def __init__(self, config: NetHackConfig) -> None:
+        self._config = config
+
+    def reset(self, stats: list[int], nutrition: int) -> None:
+        self._deepest = stats[NLE_BL_DEPTH]
+        self._potential = self._potential_of(stats, nutrition)
+
+    def shape(self, reward: float, stats: list[int], nutrition: int, discovered: int) -> float:
+        """For a step after which the game goes on."""
+        config = self._config
+        if reward:
+            reward = math.copysign(abs(reward) ** config.reward_exponent, reward)
+        if stats[NLE_BL_DEPTH] > self._deepest:
+            self._deepest = stats[NLE_BL_DEPTH]
+            reward += config.reward_depth
+        before, self._potential = self._potential, self._potential_of(stats, nutrition)
+        return reward + self._potential - before + config.reward_explore * discovered**0.5
+
+    def _potential_of(self, stats: list[int], nutrition: int) -> float:
+        health = max(stats[NLE_BL_HP], 0) / max(stats[NLE_BL_HPMAX], 1)
+        fullness = min(nutrition / FULL_NUTRITION, 1)
+        return self._config.reward_health * health + self._config.reward_nutrition * fullness
+
+
+def step_penalty(config: NetHackConfig, frozen: int, turns: int) -> float:
+    """What is added to a step's reward, when game time has stood still for `frozen` steps."""
+    factors = {
+        "constant": min(frozen, 1),
+        "always": 1,
+        "linear": frozen,
+        "square": frozen**2,
+        "exp": 2 ** min(frozen, 40),  # Capped, so that its square is finite in float32.
+    }
+    return factors[config.fn_penalty_step] * config.penalty_step + turns * config.penalty_time
