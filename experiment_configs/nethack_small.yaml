@@ -9,17 +9,17 @@ compact_observations: true
 repaired_actions: true
 action_masks: true
 
-reward_exponent: 0.5
-reward_explore: 0.15
-reward_depth: -5 # a new level scores 50, which alone lures a weak hero down
-reward_health: 20
+reward_exponent: 0.7
+reward_explore: 0.3
+reward_depth: -12 # a new level scores 50, which alone lures a weak hero down
+reward_health: 10
 reward_nutrition: 10
-reward_death: -120
-penalty_time: -0.02 # or the hero waits on the first level for monsters to come
+reward_death: -20
+penalty_time: -0.03 # or the hero waits on the first level for monsters to come
 
 model: Symbolic
 hidden_size: 128
-total_steps: 50_000_000
+total_steps: 16_000_000
 log_interval: 20
 checkpoint_interval: 60
 best_metric: env/score
@@ -33,15 +33,16 @@ batch_size: 32
 virtual_batch_size: 32
 unroll_length: 16
 
-discounting: 0.995
+discounting: 0.997
 lambda_: 0.8
-reward_scale: 0.1
+reward_scale: 0.07
 reward_clip: null
 rms_reward_norm: false
-adam_learning_rate: 2e-3
+adam_learning_rate: 1.5e-3
+anneal_learning_rate: true
 adam_beta2: 0.99
 grad_norm_clipping: 1
 appo_clip_policy: 0.3
 appo_clip_baseline: null
 baseline_cost: 0.2
-entropy_cost: 0.01
+entropy_cost: 0.02

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-n",
         type=positive_int,
         metavar="N",
-        help="run this many peers, each with its share of the GPUs and cores (default: local_peers)",
+        help="run this many peers, which share out the GPUs and cores (default: local_peers)",
     )
 
 

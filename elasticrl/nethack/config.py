@@ -49,7 +49,7 @@ class NetHackConfig:
     reward_health: float = 0.0
     #: Added to the reward, times the change in nutrition, in thousands, up to being satiated.
     reward_nutrition: float = 0.0
-    #: Added to the reward when the hero dies or the game stalls, so a penalty is negative.
+    #: Added to the reward, times the hero's experience level, when it dies or the game stalls.
     reward_death: float = 0.0
 
     #: Whether models see the screen. All of them need it, so only true is valid.

@@ -112,7 +112,8 @@ class Game(gym.Env):
             return observation, reward, False, False, {}
         summary = self._summary(info, stalled, truncated)
         if not (truncated or summary.get("success")):
-            reward += config.reward_death
+            # A penalty that is large from the first game on teaches only to dawdle.
+            reward += config.reward_death * self._stats[nethack.NLE_BL_XP]
         if self.game.savedir and not terminated:  # A recording is listed only if its game ends.
             observation = {key: array.copy() for key, array in observation.items()}
             self.game._quit_game(self.game.last_observation, False)

@@ -74,8 +74,8 @@ def test_each_command_does_what_it_says():
 
         turn = observation["blstats"][TIME]
         assert do(env, "pray")[0]["blstats"][TIME] >= turn + 3
-        kicked = [message(do(env, f"kick {way}")[0]) for way in ("north", "south")]
-        assert all("kick" in each.lower() or "Ouch" in each or "Dumb" in each for each in kicked)
+        assert "empty space" in message(do(env, "kick south")[0])
+        assert "That hurts" in message(do(env, "kick north")[0])
 
 
 def test_the_short_way_to_the_score_agrees_with_the_tasks_own():
@@ -114,6 +114,8 @@ def test_a_masked_move_would_have_done_nothing(task):
             move, before = rng.choice(moves), observation["blstats"][[X, Y, TIME]]
             is_masked = not observation["action_mask"][move]
             observation, *_ = env.step(int(move))
+            while env._arrays["internal"][1:4].any():
+                observation, *_ = env.step(nethack.ACTIONS.index(nethack.Command.ESC))
             if is_masked:
                 tried += 1
                 assert (observation["blstats"][[X, Y, TIME]] == before).all()
@@ -154,17 +156,18 @@ def test_shaping_changes_the_reward_as_documented_and_nothing_else():
                 expected + 3 * (now[0] - health) + 2 * (now[1] - fullness)
             )
             deepest, (health, fullness) = max(deepest, depth), now
-    assert deepest > 1
-    assert (reward, shaped_info) == (-11, info)
+            experience = seen["blstats"][nethack.NLE_BL_XP]
+    assert min(deepest, experience) > 1
+    assert (reward, shaped_info) == (-11 * experience, info)
     assert info["score"] > 0
     assert info["death"].startswith(("killed by", "poisoned by", "died of"))
 
 
 def test_exploring_pays_for_cells_that_were_never_seen():
     with repaired(action_masks=True) as plain, repaired(action_masks=True, reward_explore=2) as env:
-        plain.reset(seed=2)
+        plain.reset(seed=3)
         seen, total = plain._arrays["glyphs"] != nethack.GLYPH_CMAP_OFF, 0
-        for (_, bare), (_, step) in zip(wander(plain, 2, 200), wander(env, 2, 200), strict=True):
+        for (_, bare), (_, step) in zip(wander(plain, 3, 200), wander(env, 3, 200), strict=True):
             new = (plain._arrays["glyphs"] != nethack.GLYPH_CMAP_OFF) & ~seen
             assert step[1] - bare[1] == pytest.approx(2 * math.sqrt(new.sum()))
             seen, total = seen | new, total + new.sum()

@@ -80,7 +80,7 @@ def test_no_illegal_action_is_taken_in_training_or_evaluation(solo, capsys, sett
     choices = 1 + ("env.kwargs.sizes=[4,3]" in settings)
     assert 0 < last["global/max_entropy_value"] <= choices * np.log(2) + 1e-6
     for more in ([], ["--greedy"], ["--random"]):
-        records = evaluated(capsys, solo.checkpoint, "-n", 8, *more)["records"]
+        records = evaluated(capsys, solo.checkpoint, "num_actor_cpus=0", "-n", 8, *more)["records"]
         assert [each["illegal"] for each in records] == [0] * 8
 
 
