@@ -5,14 +5,19 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 TORCH_DONE := .venv/torch-$(TORCH).done
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard elasticrl/csrc/*/*)
 DEMO := runs/demo/$(shell date +%Y%m%d-%H%M%S)
+STEPS ?= 1200000
+GAMES ?= 64
 
 .PHONY: train test test-slow lint
 
 train: .venv/runtime.done
-	$(BIN)/elasticrl train --peers 2 --config-name cartpole savedir=$(DEMO)
-	@$(BIN)/elasticrl eval $(DEMO) --episodes 32
-	@echo "CartPole counts as solved at 475. To train NetHack:"
-	@echo "  $(BIN)/python -m elasticrl.experiment"
+	$(BIN)/elasticrl train --peers 2 --config-name nethack_small savedir=$(DEMO) total_steps=$(STEPS)
+	@echo; echo "Random play, with the same actions and masks:"
+	@$(BIN)/elasticrl eval $(DEMO) --episodes $(GAMES) --random | grep -E '^( +mean|Score|Depth)'
+	@echo; echo "The agent that has just been trained:"
+	@$(BIN)/elasticrl eval $(DEMO) --episodes $(GAMES) | grep -v '^Mean return'
+	@echo; echo "To go on training it (Ctrl-C saves, and the same command resumes):"
+	@echo "  $(BIN)/elasticrl train --config-name nethack_small savedir=$(DEMO)"
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"

@@ -51,6 +51,18 @@ def test_two_peers_finish_a_run(lab):
     assert not list(lab.savedir.glob("*.address"))
 
 
+def test_local_peers_auto_starts_a_peer_on_each_core(lab):
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    pinned = (
+        f"import os; os.sched_setaffinity(0, {cores}); import elasticrl.cli as c; exit(c.main())"
+    )
+    settings = ("local_peers=auto", f"min_peers={len(cores)}", "total_steps=200", "device=cpu")
+    lab.start(
+        "train", "-c", pinned, "train", "-cn=debug", f"savedir={lab.savedir}", *settings
+    ).wait()
+    assert len(list(lab.savedir.glob("peers/*/meta.json"))) == len(cores)
+
+
 @pytest.mark.slow
 def test_a_killed_peer_and_broker_come_back_and_ctrl_c_saves(lab):
     train = start(lab, *gated.settings(lab.folder / "shut"))

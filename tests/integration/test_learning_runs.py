@@ -59,6 +59,16 @@ def test_the_atari_recipes_make_updates(solo, config):
     assert last["global/dropped_non_finite_gradients"] == 0
 
 
+def test_a_short_run_of_nethack_small_beats_masked_random_play(solo):
+    solo.train("total_steps=500000", "num_actor_cpus=0", config="nethack_small")
+    agent = load_agent(solo.checkpoint, ["env.max_episode_steps=1500"])
+    trained, random = (
+        statistics.fmean(game["score"] for game in each.play(64, seed=1000).records)
+        for each in (agent, agent.at_random())
+    )
+    assert trained > 2.5 * random > 0
+
+
 def test_nethack_outlives_its_first_leader_and_resumes(lab):
     """The default config, with smaller batches."""
     sizes = ("actor_batch_size=8", "batch_size=8", "virtual_batch_size=8", "log_interval=0.2")

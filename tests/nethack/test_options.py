@@ -147,6 +147,7 @@ def test_shaping_changes_the_reward_as_documented_and_nothing_else():
         deepest, health, fullness = 1, 1.0, 0.9
         games = zip(wander(plain, 7, 10**5), wander(shaped, 7, 10**5), strict=True)
         for (_, (seen, gain, over, _, info)), (_, (_, reward, _, _, shaped_info)) in games:
+            assert shaped_info == info
             if over:
                 break
             hp, most, depth = seen["blstats"][nethack.NLE_BL_HP : nethack.NLE_BL_DEPTH + 1]
@@ -158,7 +159,7 @@ def test_shaping_changes_the_reward_as_documented_and_nothing_else():
             deepest, (health, fullness) = max(deepest, depth), now
             experience = seen["blstats"][nethack.NLE_BL_XP]
     assert min(deepest, experience) > 1
-    assert (reward, shaped_info) == (-11 * experience, info)
+    assert reward == -11 * experience
     assert info["score"] > 0
     assert info["death"].startswith(("killed by", "poisoned by", "died of"))
 

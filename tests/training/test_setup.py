@@ -95,6 +95,12 @@ def test_threads_and_workers_fit_the_cores(cores, device, model_size, plan):
     assert plan_cores(PeerConfig(), cores, torch.device(device), model_size) == CorePlan(*plan)
 
 
+@pytest.mark.parametrize(("cores", "workers"), [(1, 0), (2, 2), (100, 64)])
+def test_all_means_a_worker_for_each_core_but_none_on_one(cores, workers):
+    plan = plan_cores(PeerConfig(num_actor_cpus="all"), cores, torch.device("cpu"), 5e3)
+    assert plan.workers == workers
+
+
 def test_latest_names_the_run_before_this_one(solo, tmp_path):
     solo.train("total_steps=32")
     solo.train("total_steps=64", "savedir=latest")

@@ -18,7 +18,8 @@ constexpr int GLYPHS = 5977;
 // The memory of `arrays[key]`, which must be just so: a converted copy would never change.
 template <typename Value>
 Value* memory(const nb::dict& arrays, const char* key, size_t size) {
-  const auto array = nb::cast<nb::ndarray<Value, nb::c_contig, nb::device::cpu>>(arrays[key], false);
+  using Array = nb::ndarray<Value, nb::c_contig, nb::device::cpu>;
+  const auto array = nb::cast<Array>(arrays[key], false);
   if (array.size() != size) throw std::invalid_argument(key);
   return array.data();
 }
@@ -40,7 +41,8 @@ struct BoundObserver {
                   memory<int16_t>(out, "status", STATUS_FIELDS),
                   memory<int16_t>(out, "words", WORDS), memory<int16_t>(out, "inventory", CLASSES),
                   memory<int8_t>(out, "action_mask", actions)},
-                 reinterpret_cast<const Meaning*>(memory<const int16_t>(tables, "meanings", 3 * GLYPHS)),
+                 reinterpret_cast<const Meaning*>(
+                     memory<const int16_t>(tables, "meanings", 3 * GLYPHS)),
                  memory<const uint8_t>(tables, "intents", actions),
                  actions) {
     arrays.extend(out.values());

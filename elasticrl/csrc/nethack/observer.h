@@ -188,7 +188,8 @@ class Observer {
       *out++ = enemies_around(at);
       *out++ = ahead.refusals;
       *out++ = std::min(turning & 7, -turning & 7);
-      for (const Route& route : routes) *out++ = route.first_steps & bit ? scale(route.distance) : 0;
+      for (const Route& route : routes)
+        *out++ = route.first_steps & bit ? scale(route.distance) : 0;
     }
   }
 
@@ -241,7 +242,8 @@ class Observer {
     bool can[INTENTS] = {};
     for (int direction = 0; direction < 8; ++direction) {
       const Cell& ahead = cell(game.hero + STEPS[direction]);
-      const bool walkable = (ahead.terrain > LIQUID || (ahead.terrain == UNSEEN && condition & BLIND)) &&
+      const bool walkable =
+          (ahead.terrain > LIQUID || (ahead.terrain == UNSEEN && condition & BLIND)) &&
                             !game.level->door_is_in_the_way(game.hero, direction);
       can[MOVE + direction] = walkable || ahead.shown > PET;
       can[RUN + direction] = walkable && ahead.shown < PET && ahead.terrain != CLOSED_DOOR;
@@ -260,7 +262,8 @@ class Observer {
     can[DROP_UNPAID] = game.owes;
     can[SEARCH] = can[OTHER] = true;
     for (int action = 0; action < actions_; ++action)
-      out_.mask[action] = game.at_prompt || (can[intents_[action]] && game.tries[intents_[action]] < 2);
+      out_.mask[action] =
+          game.at_prompt || (can[intents_[action]] && game.tries[intents_[action]] < 2);
   }
 };
 
