@@ -12,15 +12,23 @@ __version__ = "0.1.0"
 _HOMES = MappingProxyType(
     {
         "Accumulator": "elasticrl.cluster",
+        "Addon": "elasticrl.algorithms.addons",
         "Batcher": "elasticrl.batcher",
         "Broker": "elasticrl.cluster",
         "EnvPool": "elasticrl.envs",
+        "Family": "elasticrl.envs.family",
         "Group": "elasticrl.cluster",
+        "Model": "elasticrl.models.contract",
         "Rpc": "elasticrl.cluster",
+        "Run": "elasticrl.runs",
         "create_uid": "elasticrl.cluster",
         "load_model": "elasticrl.saved",
+        "load_run": "elasticrl.runs",
+        "load_runs": "elasticrl.runs",
         "set_log_level": "elasticrl.cluster",
         "set_logging": "elasticrl.cluster",
+        "setting": "elasticrl.settings",
+        "train": "elasticrl.runs",
     }
 )
 __all__ = [*_HOMES, "vtrace"]

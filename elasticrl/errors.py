@@ -18,6 +18,10 @@ class UserError(RunError):
     exit_status = 2
 
 
+class DamagedCheckpoint(UserError):
+    """The file is there, but its bytes are not a whole checkpoint."""
+
+
 def suggestion(name: str, valid: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest valid name; or nothing."""
     nearest = difflib.get_close_matches(name, list(valid), n=1, cutoff=0.5)

@@ -9,23 +9,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from elasticrl.atari.environment import is_atari
-from elasticrl.catalog import Task, build_model, find_task
+from elasticrl import registry
+from elasticrl.catalog import Task, build_model, family_of, find_task
+from elasticrl.checkpoint.format import Checkpoint, misfit, read_checkpoint
 from elasticrl.config import Config, from_flags
+from elasticrl.config.schema import Components
 from elasticrl.envs import EnvPool
 from elasticrl.envs.retiring import Retiring
+from elasticrl.envs.spaces import keyed
 from elasticrl.errors import UserError
+from elasticrl.evaluation import Played, play_episodes
 from elasticrl.machine import available_cores
 from elasticrl.models.contract import Model
 from elasticrl.models.runner import Runner
+from elasticrl.models.stepping import Stepper
 from elasticrl.models.uniform import Uniform
-from elasticrl.training.evaluation import Played, play_episodes
-from elasticrl.training.stepping import Stepper
-from elasticrl.weights import Checkpoint, misfit, read_checkpoint
 
 MOST_ENVIRONMENTS = 32
 PathLike = str | os.PathLike[str]
-Player = Callable[[dict[str, np.ndarray], float, bool], np.ndarray | int]
+Player = Callable[[Any, float, bool], np.ndarray | int]
 
 
 @dataclasses.dataclass
@@ -39,9 +41,9 @@ class Agent:
         return Runner(self.model, *spaces, device, environment=self.config.env.name)
 
     def whole_games(self, **kwargs: Any) -> Callable[..., Any]:
-        """A `create_env` with further `env.kwargs`, in which a lost Atari life ends no episode."""
-        if is_atari(self.config.env.name):
-            kwargs["episodic_life"] = False
+        """A `create_env` for scoring, with further `env.kwargs`. A lost life ends no episode."""
+        if not self.config.tasks:
+            kwargs |= family_of(self.config).evaluation_kwargs
         if not kwargs:
             return self.task.create_env
         env = dataclasses.replace(self.config.env, kwargs=self.config.env.kwargs | kwargs)
@@ -103,10 +105,12 @@ class Agent:
         stepper = Stepper(runner, 1, None if greedy else _generator(seed, runner.device))
 
         @torch.no_grad()
-        def play(
-            observation: dict[str, np.ndarray], reward: float, first: bool
-        ) -> np.ndarray | int:
-            batch = {key: np.asarray(value)[None] for key, value in observation.items()}
+        def play(observation: Any, reward: float, first: bool) -> np.ndarray | int:
+            batch = {
+                key: np.asarray(value, self.task.observations[key].dtype)[None]
+                for key, value in keyed(observation).items()
+                if key in runner.observation_keys
+            }
             frame = stepper.step(batch, np.array([reward], np.float32), np.array([first]))
             action = frame["action"][0, 0]
             return action.numpy() if action.dim() else int(action)
@@ -124,8 +128,17 @@ def load_agent(path: PathLike, overrides: Sequence[str] = ()) -> Agent:
     return agent_of(read_checkpoint(path), path, overrides)
 
 
-def agent_of(checkpoint: Checkpoint, path: PathLike, overrides: Sequence[str] = ()) -> Agent:
-    config = config_of(checkpoint, overrides)
+def agent_of(
+    checkpoint: Checkpoint,
+    path: PathLike,
+    overrides: Sequence[str] = (),
+    given: Components | None = None,
+) -> Agent:
+    """`given` are the objects that it was trained with, where they cannot be imported."""
+    return configured_agent(config_of(checkpoint, overrides, given=given), checkpoint, path)
+
+
+def configured_agent(config: Config, checkpoint: Checkpoint, path: PathLike) -> Agent:
     config.check()
     task = find_task(config)
     model = build_model(without_sources(config), task)
@@ -138,21 +151,21 @@ def load_model(path: PathLike) -> Model:
     return load_agent(path).model
 
 
-def config_of(checkpoint: Checkpoint, overrides: Sequence[str] = ()) -> Config:
-    """The settings that describe a checkpoint's weights."""
+def config_of(checkpoint: Checkpoint, overrides: Sequence[str] = (), **options: Any) -> Config:
+    """The settings that describe a checkpoint's weights. `options` go to `from_flags`."""
     flags = checkpoint["flags"]
-    if not checkpoint["format"]:
-        from elasticrl.nethack.models.hihack import infer_flags
-
-        flags = flags | infer_flags(checkpoint["learner_state"]["model"], flags)
-    return from_flags(flags, overrides)
+    if not checkpoint["format"]:  # another trainer's, which a plug-in may know how to read
+        for name in registry.names("migrations"):
+            flags = flags | registry.load("migrations", name)(
+                checkpoint["learner_state"]["model"], flags
+            )
+    return from_flags(flags, overrides, **options)
 
 
 def without_sources(config: Config) -> Config:
     """For a model whose weights are about to be loaded whole, and need no other file."""
-    return dataclasses.replace(
-        config, path_to_pt_high_level_model=None, path_to_pt_low_level_model=None
-    )
+    sources = (key for key, role in config.roles().items() if role.path and role.builds_model)
+    return config.changed(**dict.fromkeys(sources))
 
 
 def load_weights(model: Model, checkpoint: Checkpoint, path: PathLike, cure: str = "") -> None:

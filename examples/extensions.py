@@ -5,7 +5,7 @@ import numpy as np
 from torch import nn
 
 from elasticrl.algorithms.contract import Algorithm, Batch, Loss
-from elasticrl.algorithms.optimizer import ClippedAdam
+from elasticrl.algorithms.optimizers import build_optimizer
 from elasticrl.algorithms.unrolls import UnrollQueue
 from elasticrl.models.contract import Model
 
@@ -43,7 +43,7 @@ class Reinforce(Algorithm):
 
     def __init__(self, parts, config):
         self.runner, self.config = parts.runner, config
-        self.optimizer = ClippedAdam(parts.runner.model.parameters(), config)
+        self.optimizer = build_optimizer([parts.runner.model], config)
         sizes = (config.unroll_length, config.batch_size, parts.num_envs)
         self.queue = UnrollQueue(*sizes, config.discounting, parts.runner.device)
 

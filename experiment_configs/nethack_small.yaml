@@ -19,7 +19,7 @@ penalty_time: -0.03 # or the hero waits on the first level for monsters to come
 
 model: Symbolic
 hidden_size: 128
-total_steps: 16_000_000
+total_steps: 12_000_000
 log_interval: 20
 checkpoint_interval: 60
 best_metric: env/score

@@ -1,4 +1,4 @@
-"""Reference values and recorded games, read in place from beside the checkout."""
+"""Reference values, and the recorded games that are read in place from beside the checkout."""
 
 import json
 from pathlib import Path
@@ -16,4 +16,4 @@ def shared_path(relative):
 
 
 def reference(name):
-    return json.loads(shared_path(f"reference/{name}.json").read_text())
+    return json.loads(Path(__file__).with_name("reference").joinpath(f"{name}.json").read_text())

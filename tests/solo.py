@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from elasticrl.checkpoint.format import read_checkpoint
 from elasticrl.config import load_config
-from elasticrl.weights import read_checkpoint
 
 
 class NeverStop:
@@ -21,7 +21,7 @@ class Solo:
 
     def train(self, *settings, config="debug"):
         """The rows that it logged."""
-        from elasticrl.launch import run_peer
+        from elasticrl.training.launch import run_peer
 
         loaded = load_config(config, None, [f"savedir={self.savedir}", "seed=1", *settings])
         assert run_peer(loaded, NeverStop())

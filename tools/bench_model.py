@@ -25,8 +25,8 @@ from rich.table import Table
 from torch import Tensor
 
 from elasticrl.models.contract import Tensors
-from elasticrl.models.dense import Product
-from elasticrl.models.paths import FastPath, PlainPath
+from elasticrl.models.fast.dense import Product
+from elasticrl.models.fast.paths import FastPath, PlainPath
 from elasticrl.nethack.config import NetHackConfig
 from elasticrl.nethack.dataset import DatasetConfig, GameStream, select_games
 from elasticrl.nethack.environment import TASKS, nethack_factory

@@ -24,7 +24,7 @@ from elasticrl.cluster import Broker
 from elasticrl.config import load_config
 from elasticrl.nethack.commands import Commands
 from elasticrl.nethack.environment import nethack_factory
-from elasticrl.nethack.game import Game
+from elasticrl.nethack.game import NetHackEnv
 
 RECIPE = "nethack_small"
 AGENT = Path(__file__).resolve().parents[1] / "agents" / RECIPE
@@ -55,9 +55,9 @@ class KeyLogger:
 def train(core: int, settings: list[str]) -> tuple[float, list[list[Played]]]:
     """A peer's seconds from its first step to its last, and the games of each environment."""
     os.sched_setaffinity(0, {core})
-    games: dict[Game, list[Played]] = {}
+    games: dict[NetHackEnv, list[Played]] = {}
     moments = []
-    reset, step = Game.reset, Game.step
+    reset, step = NetHackEnv.reset, NetHackEnv.step
 
     def logged_reset(game, **options):
         commands: Commands = game._step.__self__
@@ -74,7 +74,7 @@ def train(core: int, settings: list[str]) -> tuple[float, list[list[Played]]]:
         moments.append(time.perf_counter())
         return result
 
-    Game.reset, Game.step = logged_reset, logged_step
+    NetHackEnv.reset, NetHackEnv.step = logged_reset, logged_step
     with (
         tempfile.TemporaryDirectory() as folder,
         chdir(folder),

@@ -21,7 +21,8 @@ from faults.ledger import Ledger
 from faults.site import Site
 from faults.storm import Plan, Storm
 
-from elasticrl.cli import exit_status_of, positive_int
+from elasticrl.arguments import positive_int
+from elasticrl.cli import exit_status_of
 from elasticrl.cli.settings import add_config_arguments, config_from
 from elasticrl.config import Config
 from elasticrl.errors import UserError

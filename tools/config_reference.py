@@ -2,13 +2,13 @@
 
 import argparse
 import dataclasses
-import inspect
-import re
 import sys
 from pathlib import Path
 
 from elasticrl.config import Config
+from elasticrl.config.describing import comments_of
 from elasticrl.envs.config import EnvConfig
+from elasticrl.settings import own_fields
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "configuration.md"
 MARKER = "<!-- tools/config_reference.py writes everything below. -->\n"
@@ -22,11 +22,14 @@ TITLES = {
     "ActorCriticConfig": "IMPALA, APPO and PPO",
     "PpoConfig": "PPO alone",
     "ModelConfig": "The model",
-    "WarmStartConfig": "Starting from weights",
+    "TaskListConfig": "Lists of tasks",
+    "KickstartingConfig": "Kickstarting",
+    "RndConfig": "RND",
+    "E3bConfig": "E3B",
     "NetHackConfig": "NetHack",
+    "PretrainedConfig": "Starting NetHack's LSTM from weights",
     "CloningConfig": "Cloning",
     "DatasetConfig": "Recorded games",
-    "TaskListConfig": "Lists of tasks",
     "DrqModelConfig": "DrQ-v2's networks",
     "DrqConfig": "DrQ-v2",
     "ReplayConfig": "Replay",
@@ -45,14 +48,11 @@ def spelled(value: object) -> str:
 def rows(component: type) -> list[str]:
     prefix = "env." if component is EnvConfig else ""
     defaults = dataclasses.asdict(component())
-    documented = re.findall(r"((?:^    #:.*\n)*)^    (\w+): ", inspect.getsource(component), re.M)
-    lines = []
-    for comment, key in documented:
-        if key == "env":
-            continue
-        if not comment:
+    meanings, lines = comments_of(component), []
+    for key in (field.name for field in own_fields(component) if field.name != "env"):
+        if key not in meanings:
             sys.exit(f"{component.__name__}.{key} has no #: comment.")
-        meaning = " ".join(comment.replace("#:", "").split()).replace("|", r"\|")
+        meaning = meanings[key].replace("|", r"\|")
         lines.append(f"| `{prefix}{key}` | `{spelled(defaults[key])}` | {meaning} |")
     return lines
 

@@ -1,13 +1,13 @@
-"""What IMPALA, APPO and PPO share: unrolls, the shaping of rewards, and the sum of the losses."""
+"""What IMPALA, APPO and PPO share: unrolls, add-ons and the shaping of rewards."""
 
 import torch
 from torch import Tensor
 
 from elasticrl.algorithms import losses
+from elasticrl.algorithms.addons import Addons
 from elasticrl.algorithms.config import ActorCriticConfig
 from elasticrl.algorithms.contract import Algorithm, Batch, Frame, Parts
-from elasticrl.algorithms.kickstarting import Teacher
-from elasticrl.algorithms.optimizer import ClippedAdam
+from elasticrl.algorithms.optimizers import build_optimizer
 from elasticrl.algorithms.unrolls import UnrollQueue, Unrolls
 from elasticrl.models.contract import Tensors
 from elasticrl.models.normalising import normalisers_of
@@ -18,29 +18,35 @@ Normaliser = tuple[Tensor | float, Tensor | float]
 
 
 class ActorCritic(Algorithm):
-    def __init__(
-        self,
-        parts: Parts,
-        config: ActorCriticConfig,
-        unrolls_at_once: int,
-        teacher: Teacher | None = None,
-    ) -> None:
-        self.optimizer = ClippedAdam(parts.runner.model.parameters(), config)
-        self._runner = parts.runner
+    takes_addons = True
+
+    def __init__(self, parts: Parts, config: ActorCriticConfig, unrolls_at_once: int) -> None:
+        self.runner = parts.runner
+        self.config = config
+        self.addons = parts.addons or Addons()
+        self.optimizer = build_optimizer([self.runner.model, self.addons], config)
         self._statistics = parts.statistics
-        self._config = config
-        self._teacher = teacher
-        self._normalisers = normalisers_of(parts.runner.model)
+        self._normalisers = [*normalisers_of(self.runner.model), *normalisers_of(self.addons)]
         self._queue = UnrollQueue(
             config.unroll_length,
             unrolls_at_once,
             parts.num_envs,
             config.discounting,
             parts.runner.device,
+            self.addons.add_rewards,
         )
 
+    def start(self, seed: list[int]) -> None:
+        self.addons.start(seed)
+
+    def close(self) -> None:
+        self.addons.close()
+
     def observe(self, frame: Frame) -> None:
-        self._queue.add(frame if self._teacher is None else self._teacher.annotate(frame))
+        self._queue.add(self.addons.watch(frame))
+
+    def discard(self, batch: Batch) -> None:
+        self.addons.clear_non_finite_memory()
 
     def apply(self, trained_steps: int, committed: Statistics) -> Tensor:
         for normaliser in self._normalisers:
@@ -60,8 +66,8 @@ class ActorCritic(Algorithm):
 
     def _shape_rewards(self, frames: Tensors) -> Tensors:
         """Adds `learning_reward`, and returns the measurements that each frame gives only once."""
-        config = self._config
-        rewards = frames["reward"] * config.reward_scale
+        config = self.config
+        rewards = frames.get(Addons.TOTAL_REWARD, frames["reward"]) * config.reward_scale
         squares = (frames["discounted_return"][1:] * config.reward_scale).square()
         if config.rms_reward_norm:
             # These unrolls count too, or the run's first reward would meet a scale of zero.
@@ -74,38 +80,36 @@ class ActorCritic(Algorithm):
         measurements = {"reward_normalised": rewards[1:], MEAN_SQUARE_RETURN: squares}
         for normaliser in self._normalisers:
             measurements |= normaliser.measure(frames[normaliser.key][1:])
-        return measurements
+        return measurements | self.addons.measurements(frames)
 
-    def _discounts(self, frames: Tensors) -> Tensor:
+    def discounts(self, frames: Tensors) -> Tensor:
         """`[T, B]`, for the transitions out of frames 0..T-1."""
-        return ~frames["done"][1:] * frames["baseline"].new_full((), self._config.discounting)
+        return ~frames["done"][1:] * frames["baseline"].new_full((), self.config.discounting)
 
     def _global_normaliser(self) -> Normaliser | None:
         known = self._statistics["running_advantages"]
-        if self._config.use_global_advantage_norm and known.n > 1:
+        if self.config.use_global_advantage_norm and known.n > 1:
             return known.mean, max(known.variance**0.5, losses.SMALLEST_ADVANTAGE_DEVIATION)
         return None
 
-    def _normalised(self, advantages: Tensor, normaliser: Normaliser | None) -> Tensor:
-        if not self._config.normalize_advantages:
+    def normalised(self, advantages: Tensor, normaliser: Normaliser | None) -> Tensor:
+        if not self.config.normalize_advantages:
             return advantages
         mean, deviation = normaliser or mean_and_deviation(advantages)
         return (advantages - mean) / deviation
 
-    def _weighted(
-        self, policy: Tensor, error: Tensor, entropy: Tensor, logits: Tensor, frames: Tensors
-    ) -> Tensors:
-        """Each sample's share of each loss, by the name of its statistic."""
-        config = self._config
-        baseline, bonus = config.baseline_cost * error, -config.entropy_cost * entropy
-        terms = {"policy_loss": policy, "baseline_loss": baseline, "entropy_loss": bonus}
-        total = config.rl_loss_coeff * (policy + baseline + bonus)
-        if self._teacher is not None:
-            taught = self._runner.masked(frames[Teacher.LOGITS], frames)  # it may know no masks
-            kl = self._runner.distribution.kl(taught[: len(logits)], logits)
-            terms["kickstarting_loss"] = config.kickstarting_loss * kl
-            total = total + terms["kickstarting_loss"]
-        return terms | {"total_loss": total, "entropy_value": entropy}
+
+def sum_of_means(terms: Tensors) -> Tensor:
+    return torch.stack([each.float().mean() for each in terms.values()]).sum()
+
+
+def named_outputs(outputs: Tensors) -> Tensors:
+    """Samples for the statistics, from a model's further outputs."""
+    return {
+        f"model/{name}": values.detach().float().mean()
+        for name, values in outputs.items()
+        if name != "baseline" and not name.endswith("logits") and isinstance(values, Tensor)
+    }
 
 
 def mean_and_deviation(advantages: Tensor) -> Normaliser:

@@ -1,15 +1,22 @@
 """Settings of the learner. The names and defaults are those of hihack's trainer."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from elasticrl.errors import UserError, require_between, require_positive
+from elasticrl.settings import setting
+
+RMSPROP_KEYS = ("rms_alpha", "rms_epsilon", "rms_momentum")
 
 
 @dataclass
 class OptimizerConfig:
     #: The run is finished when the group has trained on this many environment steps.
     total_steps: int = 10_000_000_000
-    #: Adam's step size.
+    #: `adam`, `adamw`, `rmsprop`, `muon` (for matrices, with AdamW for the rest) or
+    #: `package.module:callable`, which is called as torch's optimizers are.
+    optimizer: str = "adam"
+    #: The step size, whatever the optimizer.
     adam_learning_rate: float = 1e-4
     #: Lower the step size linearly, to reach 0 at `total_steps`.
     anneal_learning_rate: bool = False
@@ -19,6 +26,14 @@ class OptimizerConfig:
     adam_beta2: float = 0.999
     #: Added to Adam's denominator.
     adam_eps: float = 1e-7
+    #: As torch's optimizer of that name applies it: decoupled for `adamw` and `muon`.
+    weight_decay: float = 0.0
+    #: Decay of RMSprop's mean squared gradient.
+    rms_alpha: float = setting(0.99, agree=False)
+    #: Added to RMSprop's denominator.
+    rms_epsilon: float = setting(1e-6, agree=False)
+    #: RMSprop's momentum.
+    rms_momentum: float = setting(0.0, agree=False)
     #: The group's mean gradient is scaled down to this norm. Null or 0 turns that off.
     grad_norm_clipping: float | None = 4.0
 
@@ -26,19 +41,29 @@ class OptimizerConfig:
         require_positive(self, "total_steps", "adam_eps")
         require_positive(self, "adam_learning_rate", "grad_norm_clipping", or_zero=True)
         require_between(self, 0, 0.9999999, "adam_beta1", "adam_beta2")
+        require_positive(self, "weight_decay", *OptimizerConfig.also_agreed(self), or_zero=True)
+
+    def also_agreed(self) -> list[str]:
+        return list(RMSPROP_KEYS) if self.optimizer == "rmsprop" else []
 
 
 @dataclass
 class ActorCriticConfig(OptimizerConfig):
-    #: `appo`, `impala` (APPO without its policy clip), `ppo`, `drq` or `package.module:Class`.
+    #: `appo`, `impala` (APPO without its policy clip), `ppo`, another registered name, or
+    #: `package.module:Class`.
     algorithm: str = "appo"
+    #: Extra rewards and losses, as in `[rnd,package.module:Class]`.
+    addons: list[str] = setting([])
+    #: For a loss weight, a clip range or a learning rate, the points `[trained steps, value]` that
+    #: it follows in straight lines, as in `schedules.entropy_cost=[[0,0.01],[1e6,0]]`.
+    schedules: dict[str, Any] = setting({})
     #: Transitions in an unroll.
     unroll_length: int = 32
     #: Unrolls in one gradient of one peer.
-    batch_size: int = 128
+    batch_size: int = setting(128, agree=False, export=True)
     #: Unrolls that pass through the model at once, to bound memory. Null is the whole batch.
     #: Normalising advantages over the batch then costs a second forward pass.
-    micro_batch_size: int | None = None
+    micro_batch_size: int | None = setting(None, agree=False)
     #: The discount factor.
     discounting: float = 0.999
     #: V-trace's trace decay.
@@ -63,24 +88,15 @@ class ActorCriticConfig(OptimizerConfig):
     entropy_cost: float = 0.001
     #: Weight of the policy, baseline and entropy losses together.
     rl_loss_coeff: float = 1.0
-    #: Add a loss that draws the policy toward a teacher's.
-    use_kickstarting: bool = False
-    #: The teacher's checkpoint.
-    kickstarting_path: str | None = None
-    #: Weight of KL(teacher || student).
-    kickstarting_loss: float = 1.0
 
     def check(self) -> None:
-        OptimizerConfig.check(self)
         require_positive(self, "unroll_length", "batch_size", "micro_batch_size")
         require_between(self, 0, 1, "discounting", "lambda_")
         clips = ("reward_clip", "appo_clip_policy", "appo_clip_baseline")
-        weights = ("baseline_cost", "entropy_cost", "rl_loss_coeff", "kickstarting_loss")
+        weights = ("baseline_cost", "entropy_cost", "rl_loss_coeff")
         require_positive(self, *clips, *weights, or_zero=True)
         if self.normalize_advantages and self.unroll_length * self.batch_size < 2:
             raise UserError("normalize_advantages needs 2 steps a batch: raise batch_size.")
-        if self.use_kickstarting and not self.kickstarting_path:
-            raise UserError("use_kickstarting needs a teacher: set kickstarting_path=CHECKPOINT.")
 
 
 @dataclass
@@ -96,8 +112,12 @@ class PpoConfig(ActorCriticConfig):
     #: PPO: drop the rest of a rollout's epochs once an update's approximate KL is above this.
     target_kl: float | None = None
 
-    def check(self) -> None:
-        ActorCriticConfig.check(self)
+    def check(self: Any) -> None:
         require_positive(self, "ppo_epochs", "ppo_clip", "target_kl")
         require_positive(self, "ppo_clip_baseline", or_zero=True)
         require_between(self, 0, 1, "gae_lambda")
+        if self.algorithm_is("ppo") and self.num_envs % self.batch_size:
+            raise UserError(
+                f"PPO cuts its {self.num_envs} unrolls (actor_batch_size x num_actor_batches) into "
+                f"minibatches of batch_size, so {self.batch_size} does not fit. Use a divisor."
+            )

@@ -2,16 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from elasticrl.algorithms.memory import Rows
-from elasticrl.algorithms.optimizer import ClippedAdam
+from elasticrl.algorithms.memory import EnvIndex
+from elasticrl.algorithms.optimizer import ClippedOptimizer
 from elasticrl.envs import StepResult
 from elasticrl.models.contract import State, Tensors
 from elasticrl.models.runner import Runner
 from elasticrl.stats import Statistics
+
+if TYPE_CHECKING:
+    from elasticrl.algorithms.addons import Addons
 
 
 class Parts(NamedTuple):
@@ -22,13 +25,15 @@ class Parts(NamedTuple):
     statistics: Statistics
     #: In this peer's pool.
     num_envs: int
+    #: For an algorithm that `takes_addons`.
+    addons: "Addons | None" = None
 
 
 class Frame(NamedTuple):
     """One step of one batch of environments. Its tensors are valid only during `observe`."""
 
     #: The environments that it shows. Each environment's frames come in order.
-    rows: Rows
+    rows: EnvIndex
     #: `[1, B, ...]`: the model's inputs; its `policy_logits` and `baseline`; the `action` taken;
     #: the `version` of the weights; and `final_value`, the value of the previous episode's last
     #: observation where a time limit has just cut that short, and 0 elsewhere.
@@ -63,13 +68,16 @@ class Algorithm(ABC):
     """Turns frames, or data of its own, into gradients, and the group's gradients into updates.
 
     `observe` may be called on another thread while `losses` runs, but never during other calls.
+    Built as `Algorithm(parts, config)`. A nested dataclass `Settings` adds keys to the config.
     """
 
     #: False if it learns from data of its own, and no pool should be started.
     needs_environments = True
+    #: Whether it trains and uses `parts.addons`. Otherwise a run that has any is refused.
+    takes_addons = False
 
     #: What `apply` and the state dict use, unless they are overridden.
-    optimizer: ClippedAdam
+    optimizer: ClippedOptimizer
 
     @abstractmethod
     def wants_experience(self) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 from elasticrl.nest import Nest, map_leaves
 
 #: Which of a pool's environments a frame shows: a fixed batch, or whichever were ready.
-Rows = slice | Tensor
+EnvIndex = slice | Tensor
 
 
 class PerEnvironment:
@@ -19,7 +19,7 @@ class PerEnvironment:
         self._batches: dict[int, Nest] = {}
         self._all: Nest = None
 
-    def get(self, rows: Rows) -> Nest:
+    def get(self, rows: EnvIndex) -> Nest:
         if isinstance(rows, slice):
             if rows.start not in self._batches:
                 self._batches[rows.start] = self._initial(rows.stop - rows.start)
@@ -28,7 +28,7 @@ class PerEnvironment:
             self._all = self._initial(self._num_envs)
         return map_leaves(lambda leaf: leaf.index_select(1, rows), self._all)
 
-    def put(self, rows: Rows, nest: Nest) -> None:
+    def put(self, rows: EnvIndex, nest: Nest) -> None:
         if isinstance(rows, slice):
             self._batches[rows.start] = nest
         else:

@@ -1,7 +1,7 @@
 """PPO (Schulman et al. 2017, arXiv 1707.06347): epochs of minibatches over each rollout."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
@@ -13,10 +13,11 @@ from elasticrl.algorithms.actor_critic import (
     Normaliser,
     baseline_error,
     mean_and_deviation,
+    named_outputs,
+    sum_of_means,
 )
 from elasticrl.algorithms.config import PpoConfig
 from elasticrl.algorithms.contract import Batch, Loss, Parts
-from elasticrl.algorithms.kickstarting import Teacher
 from elasticrl.algorithms.unrolls import Unrolls
 from elasticrl.models.contract import Tensors
 from elasticrl.stats import Statistics
@@ -29,28 +30,31 @@ class Ppo(ActorCritic):
     ends once the group has made as many updates as it has minibatches, or at `target_kl`.
     """
 
-    _config: PpoConfig
+    Settings = PpoConfig
+    config: PpoConfig
 
-    def __init__(self, parts: Parts, config: PpoConfig, teacher: Teacher | None = None) -> None:
-        super().__init__(parts, config, parts.num_envs, teacher)
+    def __init__(self, parts: Parts, config: PpoConfig) -> None:
+        super().__init__(parts, config, parts.num_envs)
         self._minibatches = parts.num_envs // config.batch_size
         self._generator = torch.Generator()
         self._rollout: Unrolls | None = None
+        self._whole_unrolls: list[Unrolls] = []
         self._pending: deque[Tensor] = deque()
         self._updates_left = 0
         self._uncounted: Tensors = {}
 
     def start(self, seed: list[int]) -> None:
+        super().start(seed)
         self._generator.manual_seed(seed[0])
 
     def wants_experience(self) -> bool:
         return not self._pending and self._queue.empty()
 
     def has_batch(self) -> bool:
-        return not self.wants_experience()
+        return not self.wants_experience() and self.addons.ready()
 
     def next_batch(self) -> Batch:
-        config, steps = self._config, 0
+        config, steps = self.config, 0
         if not self._pending:
             self._begin_pass(self._queue.get())
             steps = self._minibatches * config.batch_size * config.unroll_length
@@ -61,30 +65,49 @@ class Ppo(ActorCritic):
         minibatch: Unrolls = batch.data
         advantages = minibatch.frames["gae_advantage"]
         normaliser = self._global_normaliser() or mean_and_deviation(advantages)
-        size = self._config.micro_batch_size
-        for part in minibatch.split(size and size * advantages.shape[1] // batch.samples):
-            terms = self._terms(part, normaliser) | {"policy_lag": version - part.frames["version"]}
+        size = self.config.micro_batch_size
+        logged = {}
+        for frames, state, _ in minibatch.split(
+            size and size * advantages.shape[1] // batch.samples
+        ):
+            outputs, _ = self.runner.forward(frames, state)
+            terms = self.loss(frames, outputs, normaliser)
+            logged = terms | named_outputs(outputs) | {"policy_lag": version - frames["version"]}
             once, self._uncounted = self._uncounted, {}
-            yield Loss(terms["total_loss"].sum() / advantages.numel(), terms | once)
+            yield Loss(terms["total_loss"].sum() / advantages.numel(), logged | once)
+        yield from self._addon_losses(taken=logged)
+        yield from self.addons.own_losses()
+
+    def _addon_losses(self, taken: Collection[str]) -> Iterator[Loss]:
+        """On whole unrolls, each in its turn, since a minibatch has its steps shuffled."""
+        if not self._whole_unrolls:
+            return
+        unrolls = self._whole_unrolls[len(self._pending) % self._minibatches]
+        for frames, state, env_ids in unrolls.split(self.config.micro_batch_size):
+            if terms := self.addons.losses(frames, self.runner.forward(frames, state)[0], taken):
+                value = sum_of_means(terms) * env_ids.numel() / self.config.batch_size
+                yield Loss(value.requires_grad_(), terms)  # an add-on may only be measuring
 
     def discard(self, batch: Batch) -> None:
+        super().discard(batch)
         self._pending.clear()  # GAE has carried one bad reward into the whole rollout
 
     def apply(self, trained_steps: int, committed: Statistics) -> Tensor:
         self._updates_left -= 1
-        limit = self._config.target_kl
+        limit = self.config.target_kl
         if self._updates_left <= 0 or (limit and committed["approx_kl"].mean > limit):
             self._pending.clear()
         return super().apply(trained_steps, committed)
 
     def _begin_pass(self, rollout: Unrolls) -> None:
-        config, frames = self._config, rollout.frames
+        config, frames = self.config, rollout.frames
         self._uncounted = self._shape_rewards(frames)
+        self._whole_unrolls = rollout.split(config.batch_size) if self.addons.have_losses else []
         values = frames["baseline"]
         # With every ratio at 1, V-trace's targets are the values plus GAE.
         targets = vtrace.from_importance_weights(
             torch.zeros_like(values[1:]),
-            self._discounts(frames),
+            self.discounts(frames),
             frames["learning_reward"][1:],
             values[:-1],
             values[-1],
@@ -109,24 +132,36 @@ class Ppo(ActorCritic):
             self._pending.extend(order.to(values.device).chunk(self._minibatches))
         self._updates_left = len(self._pending)
 
-    def _terms(self, part: Unrolls, normaliser: Normaliser) -> Tensors:
-        config, frames, distribution = self._config, part.frames, self._runner.distribution
-        outputs, _ = self._runner.forward(frames, part.state)
+    def loss(self, frames: Tensors, outputs: Tensors, normaliser: Normaliser) -> Tensors:
+        """Each step's `total_loss`, `[T, B]`, and whatever else is to be logged.
+
+        Args:
+            frames: `[T, B, ...]`, with `gae_advantage` and `gae_target`. Without memory, T is 1.
+            outputs: the learner's, on those frames.
+            normaliser: the mean and deviation of advantages.
+        """
+        config, distribution = self.config, self.runner.distribution
         logits, values = outputs["policy_logits"], outputs["baseline"]
         log_ratios = distribution.log_prob(logits, frames["action"]) - distribution.log_prob(
             frames["policy_logits"], frames["action"]
         )
-        advantages = self._normalised(frames["gae_advantage"], normaliser)
+        advantages = self.normalised(frames["gae_advantage"], normaliser)
         policy, _ = losses.clipped_policy_loss(
             log_ratios, advantages, 1 - config.ppo_clip, 1 + config.ppo_clip
         )
         error, measured = baseline_error(
             values, frames["gae_target"], frames["baseline"], config.ppo_clip_baseline
         )
+        entropy = distribution.entropy(logits)
+        baseline_loss, entropy_loss = config.baseline_cost * error, -config.entropy_cost * entropy
         change = log_ratios.detach().expm1()
-        measured["approx_kl"] = change - log_ratios.detach()  # Schulman's k3 estimator
-        measured["clipped_policy_fraction"] = change.abs() > config.ppo_clip
-        measured["baseline_value"] = values
-        return measured | self._weighted(
-            policy, error, distribution.entropy(logits), logits, frames
-        )
+        return measured | {
+            "total_loss": config.rl_loss_coeff * (policy + baseline_loss + entropy_loss),
+            "policy_loss": policy,
+            "baseline_loss": baseline_loss,
+            "entropy_loss": entropy_loss,
+            "entropy_value": entropy,
+            "baseline_value": values,
+            "approx_kl": change - log_ratios.detach(),  # Schulman's k3 estimator
+            "clipped_policy_fraction": change.abs() > config.ppo_clip,
+        }

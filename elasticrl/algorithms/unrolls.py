@@ -1,5 +1,7 @@
 """Cuts the actor's frames into unrolls, and those into the learner's batches."""
 
+from collections.abc import Callable
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -92,8 +94,16 @@ class UnrollQueue:
     """Takes frames one at a time, and gives batches of `batch_size` unrolls, oldest first."""
 
     def __init__(
-        self, length: int, batch_size: int, num_envs: int, discounting: float, device: torch.device
+        self,
+        length: int,
+        batch_size: int,
+        num_envs: int,
+        discounting: float,
+        device: torch.device,
+        rewards_of: Callable[[Tensors], Tensor] = itemgetter("reward"),
     ) -> None:
+        """`rewards_of` sees each finished unroll's frames, and may add keys to them."""
+        self._rewards_of = rewards_of
         self._length = length
         self._discounting = discounting
         self._returns = torch.zeros(num_envs, device=device)
@@ -119,7 +129,7 @@ class UnrollQueue:
         return self._batches.get()
 
     def _discounted_returns(self, unrolls: Unrolls) -> Tensor:
-        rewards, env_ids = unrolls.frames["reward"], unrolls.env_ids[0]
+        rewards, env_ids = self._rewards_of(unrolls.frames), unrolls.env_ids[0]
         # Frame t's reward still belongs to the episode that its `done` ends.
         carried = ~unrolls.frames["done"][:-1] * self._discounting
         returns = [self._returns[env_ids]]

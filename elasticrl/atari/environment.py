@@ -44,10 +44,6 @@ _COMMON = MappingProxyType(
 _RESERVED = ("autoreset_mode", "batch_size", "game", "life_loss_info", "num_envs")
 
 
-def is_atari(name: str) -> bool:
-    return name.startswith("ALE/")
-
-
 def atari_factory(config: EnvConfig) -> Callable[[int], VectorEnv]:
     """A picklable `create_env(n)`, for a pool with `vectorized=True` whatever the config says.
 

@@ -28,8 +28,8 @@ COMMANDS = MappingProxyType(
         "eval": "play episodes with a checkpoint, and report its score",
         "export": "write a policy as safetensors with a model card, and push it to the Hub",
         "sweep": "search for good settings",
-        "adapt": "adapt a DrQ-v2 checkpoint to a new task, by MQL",
-        "dataset": "inspect or record NetHack games",
+        "adapt": "adapt a checkpoint to a new task",
+        "dataset": "inspect or record games to learn from",
     }
 )
 
@@ -64,6 +64,10 @@ def run_command(module: str, prog: str, argv: Sequence[str]) -> int:
         allow_abbrev=False,
     )
     command.add_arguments(parser)
+    words = [word for word in argv if word not in ("-h", "--help")]
+    if hasattr(command, "print_settings") and 0 < len(words) < len(argv):
+        parser.print_help()
+        return exit_status_of(lambda: command.print_settings(_parse(parser, words)))
     return exit_status_of(lambda: command.run(_parse(parser, argv)))
 
 
@@ -82,12 +86,6 @@ def exit_status_of(action: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         _complain("Interrupted.")
         return 1
-
-
-def positive_int(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
-    return int(text)
 
 
 def _parse(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:

@@ -44,10 +44,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _export(args: argparse.Namespace, folder: Path) -> None:
+    from elasticrl.checkpoint.format import progress_of, read_checkpoint
     from elasticrl.saved import agent_of
     from elasticrl.sharing.export import drafting, write_export
-    from elasticrl.training.replica import progress_of
-    from elasticrl.weights import read_checkpoint
 
     with playing.ready_to_play():
         checkpoint = read_checkpoint(args.checkpoint)  # once, as a live run may replace it

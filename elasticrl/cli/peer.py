@@ -13,6 +13,7 @@ from elasticrl.signals import StopRequest
 EXAMPLES = """examples:
   python -m elasticrl.experiment --config-name cartpole
   python -m elasticrl.experiment connect=127.0.0.1:4431 env.name=score total_steps=1e9
+  python -m elasticrl.experiment --config-name cartpole --help    the settings that it uses
 """
 
 
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="job",
         metavar="job",
-        help="print every setting as YAML, and do not train",
+        help="print every setting as YAML, this run's first, and do not train",
     )
     parser.add_argument(
         "--multirun", "-m", action="store_true", help="run each combination of key=a,b with Hydra"
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def train(args: argparse.Namespace, stop: StopRequest) -> bool:
     with _lasting_objects():
         config = config_from(args)
-        from elasticrl.launch import run_peer
+        from elasticrl.training.launch import run_peer
 
     return run_peer(config, stop)
 
@@ -52,13 +53,21 @@ def _lasting_objects() -> Iterator[None]:
         gc.enable()
 
 
+def print_settings(args: argparse.Namespace) -> int:
+    """For `--help` on a command line that describes a run."""
+    from elasticrl.config.describing import as_help
+
+    print(f"\n{as_help(config_from(args))}")
+    return 0
+
+
 def run(args: argparse.Namespace, train: Train = train) -> int:
     if args.cfg:
-        from omegaconf import OmegaConf
+        from elasticrl.config.describing import as_yaml
 
         if "=" in args.cfg:
             args.overrides.insert(0, args.cfg)
-        print(OmegaConf.to_yaml(config_from(args).to_flags()), end="")
+        print(as_yaml(config_from(args)), end="")
         return 0
     if args.multirun:
         from elasticrl.cli.multirun import run_all

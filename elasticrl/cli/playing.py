@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from elasticrl.cli import positive_int
+from elasticrl.arguments import positive_int
 
 if TYPE_CHECKING:
     from elasticrl.saved import Agent
@@ -49,7 +49,7 @@ def ready_to_play() -> Iterator[None]:
 
 
 def measure(agent: "Agent", args: argparse.Namespace) -> dict[str, Any]:
-    from elasticrl.training.evaluation import summarise
+    from elasticrl.evaluation import summarise
     from elasticrl.training.resources import choose_device
 
     with _progress("Episodes", args.episodes) as advance:
@@ -80,14 +80,12 @@ def record(agent: "Agent", args: argparse.Namespace, path: Path) -> "Film":
 
 
 def score_in_words(summary: dict[str, Any], agent: "Agent") -> str:
-    from elasticrl.atari.environment import is_atari
-    from elasticrl.sharing.card import describe_games
+    from elasticrl.sharing.card import describe_games, episodes_in_words
 
     spread = "" if summary["stderr"] is None else f" ± {summary['stderr']:.2f}"
-    unit = "whole game" if is_atari(agent.config.env.name) else "episode"
     words = (
         f"Mean return {summary['mean_return']:.2f}{spread}, median {summary['median_return']:.2f}, "
-        f"over {summary['episodes']} {unit}{'s' if summary['episodes'] > 1 else ''}."
+        f"over {episodes_in_words(agent.config, summary['episodes'])}."
     )
     return "\n".join([words, *describe_games(agent.config, summary)])
 

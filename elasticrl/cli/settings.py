@@ -18,7 +18,7 @@ def add_config_file_arguments(parser: argparse.ArgumentParser) -> None:
         "-cn",
         default="nethack",
         metavar="NAME",
-        help="a shipped config (nethack, cartpole, minihack, debug, ...) or one in --config-path",
+        help="a shipped config or one in --config-path (default: %(default)s)",
     )
     parser.add_argument(
         "--config-path",

@@ -6,7 +6,7 @@ import json
 import logging
 from pathlib import Path
 
-from elasticrl.cli import positive_int
+from elasticrl.arguments import positive_int
 from elasticrl.cli.lifetime import run_until_stopped
 from elasticrl.errors import RunError, UserError, import_extra
 from elasticrl.files import absolute
@@ -46,7 +46,7 @@ def _sweep(args: argparse.Namespace, stop: StopRequest | None) -> bool:
     from elasticrl.reporting.text_log import ScreenHandler, logging_to
     from elasticrl.sweep.loop import Sweep
     from elasticrl.sweep.plan import read_plan
-    from elasticrl.sweep.report import Report
+    from elasticrl.sweep.report import SweepReport
     from elasticrl.sweep.study import open_study, read_trials
 
     file = Path(args.file).expanduser()
@@ -65,7 +65,7 @@ def _sweep(args: argparse.Namespace, stop: StopRequest | None) -> bool:
             )
             if not (finished := Sweep(plan, study, folder, stop).run()):
                 log.info("Stopped. The same command goes on.")
-    report = Report(plan, folder, read_trials(plan, folder))
+    report = SweepReport(plan, folder, read_trials(plan, folder))
     print(json.dumps(report.as_data()) if args.json else report.as_text(), flush=True)
     if finished and not report.best:
         raise RunError(f"Every trial failed. Each one's output.log is under {folder}.")

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from elasticrl.cli import peer, positive_int
+from elasticrl.arguments import positive_int
+from elasticrl.cli import peer
 from elasticrl.cli.pinning import literal, peer_arguments, shared_names
 from elasticrl.cli.settings import config_from
 from elasticrl.errors import UserError
@@ -23,9 +24,11 @@ log = logging.getLogger(__name__)
 BYTES_FOR_A_PEER = 2**30
 EXAMPLES = """examples:
   elasticrl train --config-name cartpole
+  elasticrl train --config-name cartpole --help    the settings that it uses
   elasticrl train --peers 4 env.name=score total_steps=1e9
   elasticrl train --peers 8 connect=node1:4431    add this machine's GPUs to a group
 """
+print_settings = peer.print_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

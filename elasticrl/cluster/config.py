@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 from elasticrl.cluster.address import parse_address
 from elasticrl.errors import UserError, require_positive
+from elasticrl.settings import LOCAL, setting
 
 
 @dataclass
 class ClusterConfig:
+    default_role = LOCAL
+
     #: The broker's HOST:PORT, or @FILE, a file that holds the broker's address. With none, the
     #: peer hosts a broker of its own.
     connect: str | None = None
@@ -19,11 +22,11 @@ class ClusterConfig:
     #: Seconds for which a peer's loop may hang before the peer leaves; it rejoins if it recovers.
     stall_timeout: float = 120.0
     #: Samples (unrolls) that an update needs, over the whole group.
-    virtual_batch_size: int = 128
+    virtual_batch_size: int = setting(128, agree=True)
     #: Give every update exactly `virtual_batch_size` samples, whatever the number of peers.
-    virtual_batch_exact: bool = False
+    virtual_batch_exact: bool = setting(False, agree=True)
     #: Drop a gradient that is more than this many updates old.
-    max_gradient_lag: int = 2
+    max_gradient_lag: int = setting(2, agree=True)
     #: Hold training while the group has fewer peers than this.
     min_peers: int = 1
     #: The address of this machine that other peers connect to. By default, the one that

@@ -12,7 +12,7 @@ from elasticrl.cluster.config import ClusterConfig
 from elasticrl.cluster.membership.epoch import Rest, Service
 from elasticrl.cluster.membership.member import Member
 from elasticrl.cluster.membership.notices import Card, View
-from elasticrl.cluster.membership.pulse import LEAVE_TIMEOUT, Pulse
+from elasticrl.cluster.membership.shared_state import LEAVE_TIMEOUT, SharedState
 from elasticrl.cluster.net.codec import pack, unpack
 from elasticrl.cluster.net.signing import Signer, load_token
 from elasticrl.cluster.net.threads import spawn
@@ -65,13 +65,13 @@ class Group:
 
     def __init__(self, rpc: Rpc, name: str) -> None:
         self.rpc = rpc
-        self.pulse = Pulse()
+        self.shared = SharedState()
         self.config = ClusterConfig(connect_timeout=math.inf)
         self._name = name
         self._sort_order = 0
         self._view: View | None = None
         self._infos = _Infos()
-        self._reductions = Reductions(self.pulse)
+        self._reductions = Reductions(self.shared)
         self._tenant: Tenant | None = None
         self._annexes: list[Group] = []
         self._thread: threading.Thread | None = None
@@ -98,7 +98,7 @@ class Group:
     def update(self) -> bool:
         """Poll; true if the membership has changed. Raises what the background thread met."""
         self.poll()
-        view, known = self.pulse.view, self._view
+        view, known = self.shared.view, self._view
         self._view = view
         return view is not known
 
@@ -114,7 +114,7 @@ class Group:
 
     def member_info(self) -> dict[str, dict[str, Any]]:
         """What each member gave `set_info`, by name, as far as it has arrived."""
-        view, known = self.pulse.view, self._infos.known
+        view, known = self.shared.view, self._infos.known
         others = {c.name: known[c.id] for c in (view.members if view else ()) if c.id in known}
         return others | {self.rpc.get_name(): self._infos.own} if view else {}
 
@@ -136,12 +136,12 @@ class Group:
         """Leave the group, within two seconds, and release everything."""
         for annex in self._annexes:
             annex.close()
-        self.pulse.is_needed = lambda: False
-        self.pulse.request_leave()
+        self.shared.is_needed = lambda: False
+        self.shared.request_leave()
         if self._thread is not None:
             self._thread.join(LEAVE_TIMEOUT + 1.0)
         if self._thread is None or not self._thread.is_alive():
-            self.pulse.bell.close()
+            self.shared.bell.close()
         self._view = None
         atexit.unregister(self.close)
 
@@ -162,11 +162,11 @@ class Group:
 
     def poll(self) -> None:
         """Show that the main loop is alive."""
-        pulse = self.pulse
-        pulse.polled = time.monotonic()
-        if pulse.error is not None:
-            raise pulse.error
-        if self._thread is None and pulse.leave_by == math.inf:
+        shared = self.shared
+        shared.polled = time.monotonic()
+        if shared.error is not None:
+            raise shared.error
+        if self._thread is None and shared.leave_by == math.inf:
             self._start()
 
     def _start(self) -> None:
@@ -177,6 +177,8 @@ class Group:
         def describe() -> dict[str, Any]:
             return {"info": self._infos.own, **(tenant.describe() if tenant else {})}
 
-        member = Member(self.rpc, self.config, Signer(load_token()), self.pulse, services, describe)
+        member = Member(
+            self.rpc, self.config, Signer(load_token()), self.shared, services, describe
+        )
         self._thread = spawn("member", lambda: member.run(self._name, self._sort_order, terms))
         atexit.register(self.close)

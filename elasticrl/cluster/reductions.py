@@ -9,7 +9,7 @@ import torch
 
 from elasticrl.cluster.membership.epoch import Rest
 from elasticrl.cluster.membership.notices import View
-from elasticrl.cluster.membership.pulse import Pulse
+from elasticrl.cluster.membership.shared_state import SharedState
 from elasticrl.cluster.net import codec
 from elasticrl.cluster.net.transport import SUMMABLE, Mesh
 
@@ -78,8 +78,8 @@ class _Call(NamedTuple):
 class Reductions:
     """A service of the status round. Calls with one name match in the order they were made."""
 
-    def __init__(self, pulse: Pulse) -> None:
-        self._pulse = pulse
+    def __init__(self, shared: SharedState) -> None:
+        self._shared = shared
         self._lock = threading.Lock()
         self._view: View | None = None
         self._calls: dict[str, list[_Call]] = {}
@@ -105,7 +105,7 @@ class Reductions:
                 self._deliver(call, [call.data])
             else:
                 self._calls.setdefault(name, []).append(call)
-                self._pulse.bell.nudge()
+                self._shared.bell.nudge()
         return call.future
 
     def enter(self, view: View | None, rank: int) -> None:
@@ -135,10 +135,10 @@ class Reductions:
             with self._lock:
                 del self._calls[name][0]
                 if self._calls[name]:
-                    self._pulse.bell.nudge()
+                    self._shared.bell.nudge()
                 else:
                     del self._calls[name]
-            self._pulse.news.set()
+            self._shared.news.set()
 
     def rest(self) -> Rest:
         return Rest()

@@ -6,7 +6,7 @@ import socket
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import coolname
 import hydra
@@ -16,13 +16,15 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from elasticrl.config.schema import Config
+from elasticrl import registry
+from elasticrl.config.composing import compose, with_names
+from elasticrl.config.schema import Components, Config
 from elasticrl.config.values import alternatives, build, key_types, unknown_key
 from elasticrl.errors import UserError, suggestion
 from elasticrl.files import absolute
 
 DEFAULT_CONFIG = "nethack"
-FREE_PREFIX = "env.kwargs."
+NAMING_KEYS = (*registry.KEYS.values(), "env", "tasks")
 # hihack's file leaves these null for the user to fill in.
 NULL_MEANS_DEFAULT = ("savedir", "group", "project")
 
@@ -35,31 +37,71 @@ def shipped_configs() -> Path:
 
 
 def load_config(
-    name: str = DEFAULT_CONFIG, folder: str | None = None, overrides: Sequence[str] = ()
+    name: str | None = DEFAULT_CONFIG,
+    folder: str | None = None,
+    overrides: Sequence[str] = (),
+    changes: Mapping[str, Any] | None = None,
+    *,
+    checked: bool = True,
 ) -> Config:
-    """`name` is a YAML file in `folder`, which defaults to the shipped configs."""
-    file = find_config_file(name, folder)
-    defaults = Config(group=file.stem).to_flags()
-    values = _merged(defaults, _compose(file))
-    apply_overrides(values, overrides)
-    values |= {key: defaults[key] for key in NULL_MEANS_DEFAULT if values[key] is None}
-    config: Config = build(Config, _resolved(values))
-    config.check()
+    """`name` is a YAML file in `folder`, which defaults to the shipped configs.
+
+    `overrides` are `key=value` texts. `changes` are values from Python, by key, with objects for
+    components if you like. Unless `checked`, only keys and types must be right.
+    """
+    file = find_config_file(name, folder) if name else None
+    written = {"group": file.stem} | _compose(file) if file else {}
+    schema, values = _filled(written, overrides, changes or {}, {}, drops_unknown=False)
+    if values["group"] is None and file:
+        values["group"] = file.stem
+    config: Config = build(schema, _resolved(_without_nulls(values)))
+    if checked:
+        config.check()
     for key, path in config.paths().items():
         setattr(config, key, str(absolute(path)))
     return config
 
 
-def from_flags(flags: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+def from_flags(
+    flags: Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    changes: Mapping[str, Any] | None = None,
+    given: Components | None = None,
+) -> Config:
     """The settings in a checkpoint, ours or hihack's. Keys that we do not know are left out."""
-    defaults = Config().to_flags()
-    known = {key: value for key, value in flags.items() if key in defaults}
-    known["env"] = {k: v for k, v in flags.get("env", {}).items() if k in defaults["env"]}
-    values = _merged(defaults, known)
-    values |= {key: defaults[key] for key in NULL_MEANS_DEFAULT if values[key] is None}
-    apply_overrides(values, overrides)
-    config: Config = build(Config, values)
+    schema, values = _filled(flags, overrides, changes or {}, given or {}, drops_unknown=True)
+    config: Config = build(schema, _without_nulls(values))
     return config
+
+
+def _filled(
+    written: Mapping[str, Any],
+    overrides: Sequence[str],
+    changes: Mapping[str, Any],
+    given: Components,
+    *,
+    drops_unknown: bool,
+) -> tuple[type[Config], dict[str, Any]]:
+    """The schema that the named components make, and a value for each of its keys."""
+    changes, objects = with_names(changes)
+    changed: dict[str, Any] = {}
+    for key, value in changes.items():
+        changed = _merged(changed, _nested(key, _plain(value)))
+    naming = [each for each in overrides if each.partition("=")[0].lstrip("+") in NAMING_KEYS]
+    names = _merged(_overridden(dict(written), naming, Config), changed)
+    schema, failures = compose(names, {**given, **objects})
+    defaults = schema().to_flags()
+    if drops_unknown:
+        env = {k: v for k, v in written.get("env", {}).items() if k in defaults["env"]}
+        written = {key: value for key, value in written.items() if key in defaults} | {"env": env}
+    keys = {*written, *changed, *(re.split("[=.]", each.lstrip("+"))[0] for each in overrides)}
+    if failures and not all(key in defaults or key.startswith("hydra") for key in keys):
+        raise failures[0]  # the keys that are unknown may be that component's
+    return schema, _merged(_overridden(_merged(defaults, written), overrides, schema), changed)
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return values | {key: getattr(Config, key) for key in NULL_MEANS_DEFAULT if values[key] is None}
 
 
 def find_config_file(name: str, folder: str | None) -> Path:
@@ -78,8 +120,9 @@ def find_config_file(name: str, folder: str | None) -> Path:
     raise UserError(f"There is no config '{name}' in {directory.absolute()}.{hint}")
 
 
-def apply_overrides(values: dict[str, Any], overrides: Sequence[str]) -> None:
-    kinds = key_types(Config)
+def _overridden(values: dict[str, Any], overrides: Sequence[str], schema: type) -> dict[str, Any]:
+    kinds = key_types(schema)
+    free = tuple(f"{key}." for key, kind in kinds.items() if (get_origin(kind) or kind) is dict)
     for override in overrides:
         key, equals, text = override.partition("=")
         key = key.lstrip("+")
@@ -87,12 +130,28 @@ def apply_overrides(values: dict[str, Any], overrides: Sequence[str]) -> None:
             raise UserError(f"'{override}' is not a setting: write key=value.")
         if key.startswith(("hydra.", "hydra/")):
             continue  # these steer --multirun, and nothing else
-        if key not in kinds and key != "env" and not key.startswith(FREE_PREFIX):
+        if key not in kinds and key != "env" and not key.startswith(free):
             raise unknown_key(key, kinds)
         value = _parse_value(text, is_text=str in alternatives(kinds.get(key)))
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        values.update(_merged(values, value))
+        values = _merged(values, _nested(key, value))
+    return values
+
+
+def _nested(key: str, value: Any) -> dict[str, Any]:
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return dict(value)
+
+
+def _plain(value: Any) -> Any:
+    """A value from Python as YAML would give it."""
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if hasattr(value, "tolist"):  # NumPy's and torch's numbers
+        return value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _parse_value(text: str, *, is_text: bool) -> Any:

@@ -1,39 +1,53 @@
 """Every key, as the union of the components' own dataclasses."""
 
+import contextlib
 import dataclasses
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from types import MappingProxyType
+from typing import Any, ClassVar
 
-from elasticrl.algorithms.config import PpoConfig
+from elasticrl import registry
+from elasticrl.algorithms.config import RMSPROP_KEYS, ActorCriticConfig, PpoConfig
+from elasticrl.checkpoint.config import CheckpointConfig
 from elasticrl.cluster.config import ClusterConfig
-from elasticrl.control.config import ControlConfig, DrqConfig, DrqModelConfig, TaskListConfig
-from elasticrl.envs.config import EnvConfig
-from elasticrl.errors import UserError, suggestion
-from elasticrl.models.config import WarmStartConfig
-from elasticrl.nethack.cloning.config import CloningConfig
-from elasticrl.nethack.config import NetHackConfig
-from elasticrl.nethack.dataset.config import DatasetConfig
+from elasticrl.config.peer import PeerConfig
+from elasticrl.config.schedules import check_schedules
+from elasticrl.envs.config import EnvConfig, TaskListConfig
+from elasticrl.errors import UserError
+from elasticrl.models.config import ModelConfig
 from elasticrl.reporting.config import ReportingConfig
-from elasticrl.training.config import CheckpointConfig, PeerConfig
+from elasticrl.settings import LOCAL, Role, roles_of
 
-ALGORITHMS = ("appo", "impala", "ppo", "drq")
-NETHACK_ARCHITECTURE = (
-    "crop_dim",
-    "pixel_size",
-    "legacy_reverse_video",
-    "use_prev_action",
-    "cdgpt5_xxl_decoder",
-    "cdgpt5_xxl_policy",
-    "num_transformer_layers",
-    "num_attention_heads",
-    "high_level_model",
-    "low_level_model",
+#: By kind and name.
+Components = Mapping[tuple[str, str], Any]
+#: What every run uses.
+CORE = (
+    ModelConfig,
+    ActorCriticConfig,
+    TaskListConfig,
+    PeerConfig,
+    CheckpointConfig,
+    ClusterConfig,
+    ReportingConfig,
 )
+
+
+def settings_of(component: Any) -> type | None:
+    found = getattr(getattr(component, "func", component), "Settings", None)  # of a partial too
+    return found if isinstance(found, type) else None
+
+
+def without_ancestors(classes: Sequence[type]) -> list[type]:
+    return [each for each in classes if not any(each in other.__mro__[1:] for other in classes)]
 
 
 @dataclass
 class UnusedConfig:
     """Keys of hihack's config that do nothing in its own trainer, and nothing here either."""
+
+    default_role = LOCAL
 
     #: A label for the logged config.
     exp_point: str = "point-A"
@@ -43,56 +57,80 @@ class UnusedConfig:
     dataset_reset: int = 0
     #: Not used: see `rms_reward_norm`.
     normalize_reward: bool = False
-    #: Not used: the optimizer is Adam.
-    rms_alpha: float = 0.99
-    #: Not used.
-    rms_epsilon: float = 1e-6
-    #: Not used.
-    rms_momentum: float = 0.0
     #: Not used: a hard Gumbel-softmax draw is the same at any temperature.
     gumbel_softmax_tau: float = 1.0
 
-    def check(self) -> None:
-        """Any value will do."""
+
+# A released command line may set any built-in component's keys, whether it is in use or not.
+_built_in = [point.load() for point in registry.built_in("settings")]
+_BuiltIn: Any = dataclasses.make_dataclass(
+    "BuiltIn", [], bases=tuple(without_ancestors([UnusedConfig, *_built_in, PpoConfig, *CORE]))
+)
 
 
 @dataclass
-class Config(
-    UnusedConfig,
-    DatasetConfig,
-    CloningConfig,
-    NetHackConfig,
-    WarmStartConfig,
-    TaskListConfig,
-    ControlConfig,
-    PpoConfig,
-    CheckpointConfig,
-    PeerConfig,
-    ClusterConfig,
-    ReportingConfig,
-):
+class Config(_BuiltIn):
+    """A settings class may define any of these methods. Each is called with the whole config.
+
+    `check()` raises UserError for an impossible value. `also_agreed()` lists further keys that
+    peers must share. `implied_components()` lists the (kind, name) that its keys switch on.
+    `prepare_model(model, is_resumed)` runs before training. `other_policies()` lists the keys
+    through which the run learns from another policy.
+    """
+
     env: EnvConfig = field(default_factory=EnvConfig)
 
+    #: The components that are not built in; and those of them that were passed as objects.
+    outside: ClassVar[Components] = MappingProxyType({})
+    given: ClassVar[Components] = MappingProxyType({})
+    usual_roles: ClassVar[Mapping[type, Role]] = MappingProxyType({})
+
+    def changed(self, **changes: Any) -> "Config":
+        """A copy with other values."""
+        return dataclasses.replace(self, **changes)
+
+    def ask_each(self, method: str, *arguments: Any) -> list[Any]:
+        """Call it on each settings class that defines it, and join the lists that they return."""
+        parts = (each for each in reversed(type(self).__mro__) if not issubclass(each, Config))
+        answers = [vars(each)[method](self, *arguments) for each in parts if method in vars(each)]
+        return [item for answer in answers if isinstance(answer, list | tuple) for item in answer]
+
+    def component(self, kind: str, name: str) -> Any:
+        return self.outside.get((kind, name)) or registry.load(kind, name)
+
+    def learning_components(self) -> Iterator[tuple[str, str]]:
+        """The kind and the name of the algorithm, and then of each add-on."""
+        implied = self.ask_each("implied_components")
+        yield next(
+            (each for each in implied if each[0] == "algorithms"), ("algorithms", self.algorithm)
+        )
+        named = [
+            *(each for each in implied if each[0] == "addons"),
+            *(("addons", n) for n in self.addons),
+        ]
+        yield from dict.fromkeys(named)
+
+    def model_builder(self) -> Any:
+        """An algorithm may have its own idea of `model=auto`."""
+        if self.model == "auto":
+            with contextlib.suppress(UserError):  # a policy plays without its algorithm
+                algorithm = self.component("algorithms", self.algorithm)
+                if own := getattr(algorithm, "auto_model", None):
+                    return own
+        return self.component("models", self.model)
+
+    def algorithm_is(self, name: str) -> bool:
+        """Or derives from it. A built-in one is not imported to find that out."""
+        own = self.outside.get(("algorithms", self.algorithm))
+        own = getattr(own, "func", own)
+        is_derived = isinstance(own, type) and issubclass(own, registry.load("algorithms", name))
+        return is_derived or self.algorithm == name
+
     def check(self) -> None:
-        for component in Config.__bases__:
-            component.check(self)  # type: ignore[attr-defined]
+        self._check_names()
+        self.ask_each("check")
         self.env.check()
-        if self.algorithm not in ALGORITHMS and ":" not in self.algorithm:
-            raise UserError(
-                f"algorithm must be one of {', '.join(ALGORITHMS)}, not '{self.algorithm}'."
-                + suggestion(self.algorithm, ALGORITHMS)
-            )
-        if self.algorithm == "ppo" and self.num_envs % self.batch_size:
-            raise UserError(
-                f"PPO cuts its {self.num_envs} unrolls (actor_batch_size x num_actor_batches) into "
-                f"minibatches of batch_size, so {self.batch_size} does not fit. Use a divisor."
-            )
-        if self.algorithm == "drq" and self.supervised_loss:
-            raise UserError("algorithm=drq does not learn from recordings: set supervised_loss=0.")
-        if self.model == "Symbolic" and not self.compact_observations:
-            raise UserError("model=Symbolic needs its observations: set compact_observations=true.")
-        if self.supervised_loss and self.repaired_actions:
-            raise UserError("Recorded games hold keys, not commands: set repaired_actions=false.")
+        check_schedules(self)
         if not self.rotate_tasks and len(self.tasks or ()) > self.num_envs:
             raise UserError(
                 f"{self.num_envs} environments cannot each keep to one task and play them all. "
@@ -100,8 +138,6 @@ class Config(
             )
         if self.swarm_states > self.num_envs:
             raise UserError(f"swarm_states cannot be above the {self.num_envs} environments.")
-        if self.behavioural_clone and self.use_kickstarting:
-            raise UserError("Kickstarting needs reinforcement learning: unset behavioural_clone.")
         if self.swarm_states and self.env.vectorized:
             raise UserError("Swarming moves single environments: set env.vectorized=false.")
         if self.virtual_batch_exact and self.virtual_batch_size % self.batch_size:
@@ -119,36 +155,66 @@ class Config(
         """Plain data, as a checkpoint stores it."""
         return dataclasses.asdict(self)
 
+    def roles(self) -> dict[str, Role]:
+        return {
+            key: role
+            for key, role in roles_of(type(self), self.usual_roles).items()
+            if key != "env"
+        }
+
     def paths(self) -> dict[str, str]:
         """The settings that name a file or a folder, where they are set."""
-        named = {key: value for key, value in vars(self).items() if "path" in key and value}
-        return {"savedir": self.savedir, "localdir": self.localdir, **named}
+        keys = (key for key, role in self.roles().items() if role.path)
+        return {key: getattr(self, key) for key in keys if getattr(self, key)}
 
     def update_settings(self) -> dict[str, Any]:
         """What shapes an update, and so must be the same on every peer of a group."""
-        shared = (PpoConfig, DrqConfig, DrqModelConfig, NetHackConfig, CloningConfig)
-        keys = {each.name for component in shared for each in dataclasses.fields(component)}
-        keys -= {key for key in keys if "path" in key} | {"micro_batch_size", "plain_model"}
-        keys |= {"virtual_batch_size", "virtual_batch_exact", "max_gradient_lag"}
-        keys -= {"cloning_env_steps", "holdout_interval"}
-        if self.supervised_loss:
-            keys |= {"ttyrec_batch_size", "ttyrec_unroll_length", "dataset_holdout"}
-        if not (self.virtual_batch_exact or self.supervised_loss):
-            keys.remove("batch_size")  # gradients are weighted, so peers may differ in size
-        settings = {key: getattr(self, key) for key in sorted(keys)}
+        keys = {key for key, role in self.roles().items() if role.agree}
+        keys |= set(self.ask_each("also_agreed"))
+        if self.virtual_batch_exact:  # otherwise gradients are weighted, and may differ in size
+            keys.add("batch_size")
+        settings = {key: _comparable(getattr(self, key)) for key in sorted(keys)}
         settings |= {f"env.kwargs.{key}": repr(value) for key, value in self.env.kwargs.items()}
         return settings | {
             "env.name": self.env.name,
             "env.max_episode_steps": self.env.max_episode_steps,
         }
 
-    def architecture(self) -> dict[str, Any]:
+    def changes_since(self, earlier: "Config") -> dict[str, str]:
+        """In words, by key, how the settings that shape an update differ."""
+        then, now = (
+            each.update_settings() | {"batch_size": each.batch_size} for each in (earlier, self)
+        )
+        changed = (key for key in then | now if then.get(key) != now.get(key))
+        return {key: f"{key} was {then.get(key)} and is {now.get(key)}" for key in changed}
+
+    def model_settings(self) -> dict[str, Any]:
         """What builds the model: the settings that a warm start takes from its checkpoint."""
-        keys = [each.name for each in dataclasses.fields(DrqModelConfig)]
-        return {key: getattr(self, key) for key in (*keys, *NETHACK_ARCHITECTURE)}
+        roles = self.roles().items()
+        return {
+            key: getattr(self, key) for key, role in roles if role.builds_model and not role.path
+        }
 
     def unused_keys_set(self) -> list[str]:
         """Those that were given another value, as if they did something."""
-        fields = dataclasses.fields(UnusedConfig)
-        changed = (each.name for each in fields if getattr(self, each.name) != each.default)
-        return [name for name in changed if not name.startswith("exp_")]
+        keys = [each.name for each in dataclasses.fields(UnusedConfig)]
+        keys += RMSPROP_KEYS if self.optimizer != "rmsprop" else ()
+        changed = (key for key in keys if getattr(self, key) != getattr(Config, key))
+        return [key for key in changed if not key.startswith("exp_")]
+
+    def _check_names(self) -> None:
+        if len(set(self.addons)) < len(self.addons):
+            raise UserError(f"addons names one twice: {', '.join(self.addons)}.")
+        named = [
+            ("models", self.model),
+            ("algorithms", self.algorithm),
+            ("optimizers", self.optimizer),
+        ]
+        for kind, name in (*named, *(("addons", name) for name in self.addons)):
+            if ":" not in name and not registry.registered(kind, name):
+                registry.load(kind, name)  # which says what there is
+
+
+def _comparable(value: Any) -> Any:
+    """Peers compare settings as the network gives them back, with lists for tuples."""
+    return json.loads(json.dumps(value)) if isinstance(value, tuple | dict) else value

@@ -16,6 +16,7 @@ WORDS = types.MappingProxyType(
         str: "text",
         dict: "a mapping",
         list: "a list",
+        tuple: "a list",
     }
 )
 
@@ -82,7 +83,13 @@ def _as(kind: Any, value: Any) -> Any:
     elif origin is str:
         if isinstance(value, str | int | float) and not isinstance(value, bool):
             return str(value)
-    elif isinstance(value, origin):
+    elif kind == list[str]:  # one name needs no brackets
+        names = [value] if isinstance(value, str) else [] if value is None else value
+        if isinstance(names, list) and all(isinstance(name, str) for name in names):
+            return names
+    elif origin is tuple and isinstance(value, list):
+        return tuple(value)
+    elif origin is Any or isinstance(value, origin):
         return value
     raise ValueError(value)
 
@@ -90,4 +97,6 @@ def _as(kind: Any, value: Any) -> Any:
 def _describe(kind: Any) -> str:
     if typing.get_origin(kind) is Literal:
         return " or ".join(typing.get_args(kind))
+    if kind == list[str]:
+        return "a list of names"
     return WORDS.get(typing.get_origin(kind) or kind, "null")

@@ -1,18 +1,18 @@
-"""Settings of DrQ-v2, of its replay, and of task lists."""
+"""Settings of DrQ-v2, of its replay and of MQL."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from elasticrl.algorithms.config import ActorCriticConfig
-from elasticrl.envs.config import EnvConfig
-from elasticrl.errors import UserError, require_between, require_positive, suggestion
+from elasticrl.errors import UserError, require_between, require_positive
 from elasticrl.models.config import ModelConfig
-
-TASK_KEYS = ("name", "kwargs", "label")
+from elasticrl.settings import ARCHITECTURE, LOCAL
 
 
 @dataclass
 class DrqModelConfig(ModelConfig):
+    default_role = ARCHITECTURE
+
     #: DrQ-v2: how many of the latest images the encoder sees.
     frame_stack: int = 3
     #: DrQ-v2: channels of each of the encoder's 3x3 convolutions.
@@ -27,7 +27,6 @@ class DrqModelConfig(ModelConfig):
     context_size: int = 32
 
     def check(self) -> None:
-        ModelConfig.check(self)
         require_positive(self, "frame_stack", "encoder_channels", "feature_dim", "context_size")
         require_positive(self, "context_length", or_zero=True)
         strides = self.encoder_strides
@@ -67,6 +66,8 @@ class DrqConfig:
 
 @dataclass
 class ReplayConfig:
+    default_role = LOCAL
+
     #: The most frames that this peer's replay holds. The oldest go first.
     replay_capacity: int = 1_000_000
     #: The most GiB that they may take, in memory and again on disk. Fewer are held if need be.
@@ -79,33 +80,17 @@ class ReplayConfig:
 
 
 @dataclass
-class TaskListConfig:
-    #: Tasks or scenes to deal across the pool. Each is an environment's name, or a mapping with
-    #: any of `name`, `kwargs` and `label`; what it leaves out comes from `env`.
-    tasks: list[Any] | None = None
-    #: Move each environment on to the next task after each episode. False keeps it to one task,
-    #: and so builds only that one.
-    rotate_tasks: bool = True
-
-    def check(self) -> None:
-        if self.tasks == []:
-            raise UserError("tasks is empty. List at least one, or set tasks=null.")
-        for task in self.tasks or ():
-            _check_task(task)
-
-
-@dataclass
 class ControlConfig(DrqConfig, ReplayConfig, DrqModelConfig, ActorCriticConfig):
     """All that DrQ-v2 reads."""
 
-    def check(self) -> None:
-        for component in (DrqConfig, ReplayConfig, DrqModelConfig):
-            component.check(self)
-        if self.algorithm == "drq" and (self.use_lstm or self.use_kickstarting):
+    def check(self: Any) -> None:
+        if self.algorithm_is("drq") and (self.use_lstm or self.use_kickstarting):
             raise UserError(
                 "algorithm=drq has neither use_lstm nor use_kickstarting. For memory, set "
                 "context_length; to start from another policy, warmstart_from_path."
             )
+        if self.algorithm_is("drq") and self.supervised_loss:
+            raise UserError("algorithm=drq does not learn from recordings: set supervised_loss=0.")
 
 
 @dataclass
@@ -123,39 +108,3 @@ class AdaptationConfig:
     def check(self) -> None:
         require_positive(self, "episodes", "noise", "eval_episodes", "weight_clip")
         require_positive(self, "new_updates", "old_updates", "proximal_cost", or_zero=True)
-
-
-def listed_tasks(config: TaskListConfig, env: EnvConfig) -> dict[str, EnvConfig]:
-    """Each task's own `env` settings, by its label."""
-    found = {}
-    for task in config.tasks or ():
-        entry = _as_mapping(task)
-        kwargs = entry.get("kwargs", {})
-        words = [entry.get("name", ""), *(f"{key}={value}" for key, value in kwargs.items())]
-        label = str(entry.get("label") or ",".join(filter(None, words)) or env.name)
-        if label in found:
-            raise UserError(f"Two tasks are called '{label}'. Give each its own label.")
-        found[label] = replace(env, name=entry.get("name", env.name), kwargs=env.kwargs | kwargs)
-    return found
-
-
-def _as_mapping(task: Any) -> Any:
-    return {"name": task} if isinstance(task, str) else task
-
-
-def _check_task(task: Any) -> None:
-    entry = _as_mapping(task)
-    if not (
-        isinstance(entry, dict)
-        and isinstance(entry.get("name", ""), str)
-        and isinstance(entry.get("kwargs", {}), dict)
-    ):
-        raise UserError(
-            f"The task {task!r} is neither a name nor like {{name:NAME,kwargs:{{KEY:VALUE}}}}."
-        )
-    for key in entry:
-        if key not in TASK_KEYS:
-            raise UserError(
-                f"A task has no key '{key}'.{suggestion(str(key), TASK_KEYS)} "
-                "The environment's own settings go under its kwargs."
-            )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from elasticrl.algorithms.contract import Algorithm, Batch, Frame, Loss, Parts
-from elasticrl.algorithms.optimizer import ClippedAdam
+from elasticrl.algorithms.optimizers import build_optimizer
 from elasticrl.control import storage
 from elasticrl.control.config import ControlConfig
 from elasticrl.control.losses import drq_losses
@@ -48,25 +48,18 @@ class Pace:
 
 
 class Drq(Algorithm):
-    def __init__(
-        self,
-        parts: Parts,
-        config: ControlConfig,
-        *,
-        savedir: Path,
-        source: dict[str, Any],
-        virtual_batch_size: int,
-        autocast: bool,
-    ) -> None:
-        """`source` describes the environments, so that no other's replay is taken up."""
+    Settings = ControlConfig
+    auto_model = DrqModel
+
+    def __init__(self, parts: Parts, config: Any) -> None:
         model = parts.runner.model
         if not isinstance(model, DrqModel):
             raise UserError(f"algorithm=drq cannot train model={config.model}. Use model=auto.")
         self._model = model
         self._config = config
-        self._autocast = autocast
-        self.optimizer = ClippedAdam(model.parameters(), config)
-        gradients = math.ceil(virtual_batch_size / config.batch_size)
+        self._autocast = config.autocast
+        self.optimizer = build_optimizer([model], config)
+        gradients = math.ceil(config.virtual_batch_size / config.batch_size)
         self._pace = Pace(config.steps_per_update, config.replay_warmup, gradients)
         self._model.noise.fill_(config.noise_start)
 
@@ -75,7 +68,9 @@ class Drq(Algorithm):
         )
         self._store = None
         if interval := config.replay_save_interval:
-            root = savedir / storage.FOLDER
+            root = Path(config.savedir, storage.FOLDER)
+            # So that no other environment's replay is taken up.
+            source = {"name": config.env.name, "kwargs": config.env.kwargs, "tasks": config.tasks}
             self._store = storage.ReplayStore(self._replay, root, source, interval)
         self._uncounted_steps = 0
         self._is_warm = False

@@ -11,7 +11,14 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from elasticrl.control.config import DrqModelConfig
-from elasticrl.control.networks import Actor, Augmentation, Critics, Encoder, Features, is_image
+from elasticrl.control.networks import (
+    Augmentation,
+    Critics,
+    Encoder,
+    Features,
+    PolicyHead,
+    is_image,
+)
 from elasticrl.control.replay import Layout
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Model, Policy, State, Tensors
@@ -23,6 +30,7 @@ class DrqModel(Model):
     The policy is the actor's action plus Gaussian noise. There is no state value: `baseline` is 0.
     """
 
+    Settings = DrqModelConfig
     _middle: Tensor
     _half_range: Tensor
 
@@ -41,7 +49,7 @@ class DrqModel(Model):
 
         num_actions = math.prod(actions.shape)
         self.encoder = Encoder(observations, num_actions, config)
-        self.actor = Actor(self.encoder, num_actions, config)
+        self.actor = PolicyHead(self.encoder, num_actions, config)
         self.critics = Critics(self.encoder, num_actions, config)
         # Frozen parameters travel with the others, and count in the checksum.
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)

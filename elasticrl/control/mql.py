@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from elasticrl.algorithms.optimizer import ClippedAdam
+from elasticrl.algorithms.optimizers import build_optimizer
 from elasticrl.control import storage
 from elasticrl.control.config import AdaptationConfig, ControlConfig
 from elasticrl.control.losses import drq_losses
@@ -36,7 +36,7 @@ class Adaptation:
         self._random = np.random.default_rng(seed)
         self._generator = torch.Generator().manual_seed(seed)
         steady = dataclasses.replace(config, anneal_learning_rate=False)
-        self._optimizer = ClippedAdam(model.parameters(), steady)
+        self._optimizer = build_optimizer([model], steady)
 
         self._propensity = Propensity.fit(self._some_contexts(new), self._some_contexts(old))
         #: Of the old samples, as a share of them: near 1 if the new task looks like the old ones.

@@ -14,7 +14,7 @@ from torch.nn import functional
 from elasticrl.control.config import DrqModelConfig
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Tensors
-from elasticrl.models.dense import SMALL_PRODUCT, Dense
+from elasticrl.models.fast.dense import SMALL_PRODUCT, Dense
 from elasticrl.models.initial import orthogonal
 
 #: Changes images `[N, K, H, W, C]`.
@@ -104,7 +104,7 @@ class Encoder(nn.Module):
         return self.gru(_joined([_flat_steps(window[key]) for key in self.context_keys]))[1][0]
 
 
-class Trunk(nn.Module):
+class Projection(nn.Module):
     """Narrows the images' features before the vector joins them, lest they drown it."""
 
     def __init__(self, encoder: Encoder, config: DrqModelConfig) -> None:
@@ -138,10 +138,10 @@ class Mlp(nn.Module):
         return _linear(x, last, frozen)
 
 
-class Actor(nn.Module):
+class PolicyHead(nn.Module):
     def __init__(self, encoder: Encoder, num_actions: int, config: DrqModelConfig) -> None:
         super().__init__()
-        self.trunk = Trunk(encoder, config)
+        self.trunk = Projection(encoder, config)
         self.mlp = Mlp(self.trunk.width, num_actions, config)
 
     def forward(self, features: Features) -> Tensor:
@@ -154,7 +154,7 @@ class Critics(nn.Module):
 
     def __init__(self, encoder: Encoder, num_actions: int, config: DrqModelConfig) -> None:
         super().__init__()
-        self.trunk = Trunk(encoder, config)
+        self.trunk = Projection(encoder, config)
         self.heads = nn.ModuleList(Mlp(self.trunk.width + num_actions, 1, config) for _ in range(2))
 
     def forward(self, summary: Tensor, action: Tensor, frozen: bool = False) -> Tensor:

@@ -15,6 +15,7 @@ from gymnasium.wrappers import TimeLimit
 from elasticrl.envs.builder import summary
 from elasticrl.envs.config import EnvConfig
 from elasticrl.envs.factory import build_with_kwargs
+from elasticrl.envs.family import Family
 from elasticrl.errors import UserError, import_extra, suggestion
 
 PREFIX = "dm_control/"
@@ -25,10 +26,13 @@ RENDERING_CURE = (
 )
 
 
+class Suite(Family):
+    def factory(self) -> Callable[[], gymnasium.Env]:
+        return suite_factory(self.config.env)
+
+
 def suite_factory(config: EnvConfig) -> Callable[[], gymnasium.Env]:
     """A picklable `create_env()`."""
-    if config.vectorized:
-        raise UserError(f"{config.name} has no vector version: set env.vectorized=false.")
     return partial(_make, config.name, dict(config.kwargs), config.max_episode_steps)
 
 

@@ -16,13 +16,13 @@ from elasticrl.envs.builder import MAX_BUILD_ATTEMPTS, Recipe, summary
 from elasticrl.envs.channel import Kind, encode
 from elasticrl.envs.host import Host
 from elasticrl.envs.process import Scratch, WorkerProcess
-from elasticrl.envs.report import Failure, Ledger, Report
+from elasticrl.envs.report import Failure, Ledger, StepReport
 from elasticrl.envs.spaces import Spaces
 from elasticrl.errors import RunError, UserError
 
 logger = logging.getLogger(__name__)
 
-OnStepped = Callable[[int, Report | None], None]
+OnStepped = Callable[[int, StepReport | None], None]
 
 #: Imports and first builds may be slow whatever a step takes, on a cluster's file system above all.
 MIN_BUILD_TIMEOUT = 300.0

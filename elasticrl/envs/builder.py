@@ -41,7 +41,7 @@ class Recipe:
         return int(sequence.generate_state(1)[0]) >> 2
 
 
-class Builder:
+class EnvBuilder:
     def __init__(self, recipe: Recipe, generation: int, cursor: memoryview) -> None:
         """`generation` counts this worker's restarts."""
         #: Shows the pool the id of the busy environment, and whether this is its first reset.

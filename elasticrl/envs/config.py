@@ -1,16 +1,18 @@
-"""The `env.*` settings."""
+"""The `env.*` settings, and lists of tasks."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from elasticrl.errors import UserError
+from elasticrl.errors import UserError, suggestion
+from elasticrl.settings import setting
 
 DEFAULT_STEP_TIMEOUT = 60.0
+TASK_KEYS = ("name", "kwargs", "label")
 
 
 @dataclass
 class EnvConfig:
-    #: A NetHack task (challenge, score, ...) or any Gymnasium id, `module:Id` included.
+    #: A registered name, any Gymnasium id (`module:Id` included), or `module:callable`.
     name: str = "challenge"
     #: Keyword arguments for the environment, set as `env.kwargs.NAME=VALUE`.
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -23,7 +25,7 @@ class EnvConfig:
 
     def check(self) -> None:
         if not self.name:
-            raise UserError("env.name is empty. Give a NetHack task or a Gymnasium id.")
+            raise UserError("env.name is empty. Give a registered name or a Gymnasium id.")
         if self.max_episode_steps is not None and self.max_episode_steps < 1:
             raise UserError(
                 f"env.max_episode_steps is {self.max_episode_steps}. "
@@ -31,3 +33,61 @@ class EnvConfig:
             )
         if not self.step_timeout > 0:
             raise UserError(f"env.step_timeout is {self.step_timeout}. Give seconds above 0.")
+
+
+@dataclass
+class TaskListConfig:
+    #: Tasks or scenes to deal across the pool. Each is an environment's name, or a mapping with
+    #: any of `name`, `kwargs` and `label`; what it leaves out comes from `env`.
+    tasks: list[Any] | None = setting(None, agree=False, export=True)
+    #: Move each environment on to the next task after each episode. False keeps it to one task,
+    #: and so builds only that one.
+    rotate_tasks: bool = setting(True, agree=False, export=True)
+
+    def check(self) -> None:
+        if self.tasks == []:
+            raise UserError("tasks is empty. List at least one, or set tasks=null.")
+        for task in self.tasks or ():
+            _check_task(task)
+
+
+def task_names(tasks: Any) -> list[Any]:
+    """Of a `tasks` that has not been checked yet."""
+    entries = map(_as_mapping, tasks if isinstance(tasks, list) else ())
+    return [entry.get("name") for entry in entries if isinstance(entry, dict)]
+
+
+def listed_tasks(config: TaskListConfig, env: EnvConfig) -> dict[str, EnvConfig]:
+    """Each task's own `env` settings, by its label."""
+    found = {}
+    for task in config.tasks or ():
+        entry = _as_mapping(task)
+        kwargs = entry.get("kwargs", {})
+        words = [entry.get("name", ""), *(f"{key}={value}" for key, value in kwargs.items())]
+        label = str(entry.get("label") or ",".join(filter(None, words)) or env.name)
+        if label in found:
+            raise UserError(f"Two tasks are called '{label}'. Give each its own label.")
+        found[label] = replace(env, name=entry.get("name", env.name), kwargs=env.kwargs | kwargs)
+    return found
+
+
+def _as_mapping(task: Any) -> Any:
+    return {"name": task} if isinstance(task, str) else task
+
+
+def _check_task(task: Any) -> None:
+    entry = _as_mapping(task)
+    if not (
+        isinstance(entry, dict)
+        and isinstance(entry.get("name", ""), str)
+        and isinstance(entry.get("kwargs", {}), dict)
+    ):
+        raise UserError(
+            f"The task {task!r} is neither a name nor like {{name:NAME,kwargs:{{KEY:VALUE}}}}."
+        )
+    for key in entry:
+        if key not in TASK_KEYS:
+            raise UserError(
+                f"A task has no key '{key}'.{suggestion(str(key), TASK_KEYS)} "
+                "The environment's own settings go under its kwargs."
+            )

@@ -5,11 +5,11 @@ from typing import Any
 
 from elasticrl.envs import protocols
 from elasticrl.envs.buffers import Buffers
-from elasticrl.envs.builder import CURSOR_SIZE, Builder, Recipe, cannot_build, summary
+from elasticrl.envs.builder import CURSOR_SIZE, EnvBuilder, Recipe, cannot_build, summary
 from elasticrl.envs.memory import MemoryForecast
 from elasticrl.envs.plain_runner import PlainRunner
 from elasticrl.envs.protocols import Single, Vector
-from elasticrl.envs.runner import Runner
+from elasticrl.envs.runner import EnvRunner
 from elasticrl.envs.spaces import find_spaces
 from elasticrl.envs.vector_runner import VectorRunner
 from elasticrl.errors import RunError
@@ -34,11 +34,11 @@ class Host:
         shared_file: int | None = None,
     ) -> None:
         """Build and reset the environments of `units`. Raises RunError if that fails."""
-        self.runners: dict[int, Runner] = {}
+        self.runners: dict[int, EnvRunner] = {}
         self._recipe = recipe
         self._shared_file = shared_file
         cursor = cursor or memoryview(bytearray(CURSOR_SIZE)).cast("q")
-        self._builder = Builder(recipe, generation, cursor)
+        self._builder = EnvBuilder(recipe, generation, cursor)
         self._forecast: MemoryForecast | None = None
         try:
             for unit, env_ids in units.items():

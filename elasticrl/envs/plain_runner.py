@@ -7,14 +7,14 @@ import numpy as np
 
 from elasticrl.envs import protocols
 from elasticrl.envs.buffers import Buffers
-from elasticrl.envs.builder import Builder
+from elasticrl.envs.builder import EnvBuilder
 from elasticrl.envs.protocols import Single
-from elasticrl.envs.runner import Runner
+from elasticrl.envs.runner import EnvRunner
 from elasticrl.envs.spaces import LONE_KEY
 
 
-class PlainRunner(Runner):
-    def __init__(self, env_ids: range, buffers: Buffers, builder: Builder) -> None:
+class PlainRunner(EnvRunner):
+    def __init__(self, env_ids: range, buffers: Buffers, builder: EnvBuilder) -> None:
         super().__init__(env_ids, buffers, builder)
         self._envs: list[Single] = []
         self._steps: list[Callable[[Any], protocols.Step]] = []

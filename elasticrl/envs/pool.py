@@ -18,7 +18,7 @@ from elasticrl.envs.builder import Recipe
 from elasticrl.envs.config import DEFAULT_STEP_TIMEOUT
 from elasticrl.envs.masks import MASK_KEY
 from elasticrl.envs.memory import require_memory
-from elasticrl.envs.report import Ledger, Report
+from elasticrl.envs.report import Ledger, StepReport
 from elasticrl.envs.schedules import FirstReady, FixedBatches
 from elasticrl.errors import RunError, UserError
 
@@ -70,7 +70,7 @@ class EnvPool:
         self._ledger = ledger = Ledger()
 
         # Does not refer to the pool, so dropping the last reference to that closes it at once.
-        def on_stepped(unit: int, report: Report | None) -> None:
+        def on_stepped(unit: int, report: StepReport | None) -> None:
             buffers = backend.buffers
             schedule.stepped(unit, ledger.read(report, buffers) if report and buffers else {})
 

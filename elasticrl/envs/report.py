@@ -36,7 +36,7 @@ Endings = dict[int, dict[str, float | str]]
 
 
 @dataclass
-class Report:
+class StepReport:
     endings: Endings = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -69,7 +69,7 @@ class Ledger:
         self._warnings: set[str] = set()
         self._last_traceback = ""
 
-    def read(self, report: Report, buffers: Buffers) -> Endings:
+    def read(self, report: StepReport, buffers: Buffers) -> Endings:
         """Act on a report, and return its endings under the names that are kept."""
         for warning in report.warnings:
             self.warn(warning)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from elasticrl.envs.buffers import Buffers
-from elasticrl.envs.builder import MAX_BUILD_ATTEMPTS, Builder, cannot_build, summary
+from elasticrl.envs.builder import MAX_BUILD_ATTEMPTS, EnvBuilder, cannot_build, summary
 from elasticrl.envs.masks import MASK_KEY, has_mask
-from elasticrl.envs.report import Failure, Report
+from elasticrl.envs.report import Failure, StepReport
 from elasticrl.envs.spaces import LONE_KEY
 
-Rows = int | slice | np.ndarray
+BufferRows = int | slice | np.ndarray
 ALL = slice(None)
 _UNUSED_MASK = (
     f"The '{MASK_KEY}' in the environment's info is not used. For that, reset() must give one too "
@@ -21,10 +21,10 @@ _UNUSED_MASK = (
 )
 
 
-class Runner:
+class EnvRunner:
     """The accounting that plain and vector environments share."""
 
-    def __init__(self, env_ids: range, buffers: Buffers, builder: Builder) -> None:
+    def __init__(self, env_ids: range, buffers: Buffers, builder: EnvBuilder) -> None:
         self.env_ids = env_ids
         self._builder = builder
         self._out = out = buffers.rows(env_ids)
@@ -43,9 +43,9 @@ class Runner:
             if array.dtype.kind == "f"
         }
         self._unstarted = True
-        self._report: Report | None = None
+        self._report: StepReport | None = None
 
-    def step(self, first: bool) -> Report | None:
+    def step(self, first: bool) -> StepReport | None:
         """Fill the unit's rows. `first` says that the pool has had no result from them yet."""
         out = self._out
         self._builder.cursor[0] = self.env_ids.start
@@ -88,13 +88,13 @@ class Runner:
         raise NotImplementedError
 
     @property
-    def report(self) -> Report:
+    def report(self) -> StepReport:
         """What goes out with the next step."""
         if self._report is None:
-            self._report = Report()
+            self._report = StepReport()
         return self._report
 
-    def _write(self, arrays: dict[str, np.ndarray], rows: Rows, observation: Any) -> None:
+    def _write(self, arrays: dict[str, np.ndarray], rows: BufferRows, observation: Any) -> None:
         if self._keyed:
             for key, array in arrays.items():
                 array[rows] = observation[key]
@@ -106,7 +106,7 @@ class Runner:
         if has_mask(info) and MASK_KEY not in self._out.observation:
             self.report.warnings.append(_UNUSED_MASK)
 
-    def _interrupt(self, rows: Rows) -> None:
+    def _interrupt(self, rows: BufferRows) -> None:
         """End episodes at the observations that were set aside as the step began."""
         out = self._out
         out.done[rows] = out.truncated[rows] = out.interrupted[rows] = True

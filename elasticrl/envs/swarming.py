@@ -17,7 +17,7 @@ from elasticrl.errors import UserError
 log = logging.getLogger(__name__)
 
 HOOKS = ("progress", "save_state", "load_state")
-Report = tuple[int, bytes]
+SwarmStatus = tuple[int, bytes]
 
 
 class Swarming(gymnasium.Wrapper):
@@ -32,7 +32,7 @@ class Swarming(gymnasium.Wrapper):
             )
         self._progress, self._save, self._load = map(self.env.get_wrapper_attr, HOOKS)
         self._furthest: int | None = None
-        self._news: Report | None = None
+        self._news: SwarmStatus | None = None
         self._start: bytes | None = None
         self._must_move = False
 
@@ -52,7 +52,7 @@ class Swarming(gymnasium.Wrapper):
         # A move cuts the episode short like a time limit, so nothing is learned across the jump.
         return observation, reward, terminated, truncated or self._must_move, info
 
-    def take_news(self) -> Report | None:
+    def take_news(self) -> SwarmStatus | None:
         news, self._news = self._news, None
         return news
 

@@ -7,15 +7,15 @@ import numpy as np
 
 from elasticrl.envs import protocols
 from elasticrl.envs.buffers import Buffers
-from elasticrl.envs.builder import Builder
+from elasticrl.envs.builder import EnvBuilder
 from elasticrl.envs.protocols import Vector
-from elasticrl.envs.runner import ALL, Runner
+from elasticrl.envs.runner import ALL, EnvRunner
 
 
-class VectorRunner(Runner):
+class VectorRunner(EnvRunner):
     """Whatever the autoreset mode, a slot is reset in the step that ends its episode."""
 
-    def __init__(self, env_ids: range, buffers: Buffers, builder: Builder, env: Vector) -> None:
+    def __init__(self, env_ids: range, buffers: Buffers, builder: EnvBuilder, env: Vector) -> None:
         super().__init__(env_ids, buffers, builder)
         self._vector = env
 

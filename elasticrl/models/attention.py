@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from elasticrl.models.contract import State
-from elasticrl.models.paths import PlainPath
+from elasticrl.models.fast.paths import PlainPath
 
 
 class PositionCode(nn.Module):

@@ -14,12 +14,13 @@ from elasticrl.models.contract import Model, Policy, State, Tensors
 from elasticrl.models.cores import EpisodicLSTM
 from elasticrl.models.distributions import Gaussian, distribution_for
 from elasticrl.models.encoders import Numbers, encoder_for
+from elasticrl.models.fast.mlp import linear_on_arrays, tanh_layers_on_arrays
+from elasticrl.models.fast.native import runs_fast
+from elasticrl.models.fast.paths import FastPath, PlainPath
 from elasticrl.models.initial import orthogonal
-from elasticrl.models.mlp import TanhMlp, linear_on_arrays
-from elasticrl.models.native import runs_fast
+from elasticrl.models.mlp import TanhMlp
 from elasticrl.models.nature import NatureCNN
 from elasticrl.models.normalising import ObservationNormaliser
-from elasticrl.models.paths import FastPath, PlainPath
 
 
 class Trunk(nn.Module):
@@ -52,7 +53,7 @@ class Trunk(nn.Module):
 
     def on_arrays(self) -> Callable[[Tensors], np.ndarray]:
         """`forward` for one frame, with the present weights, if `reads_only_numbers`."""
-        mlp = self.mlp.on_arrays()
+        mlp = tanh_layers_on_arrays(self.mlp)
 
         def features(inputs: Tensors) -> np.ndarray:
             parts = [each.on_array(inputs[key].numpy()[0]) for key, each in self._others]
@@ -62,6 +63,8 @@ class Trunk(nn.Module):
 
 
 class AutoModel(Model):
+    Settings = ModelConfig
+
     def __init__(
         self, observations: spaces.Dict, actions: spaces.Space, config: ModelConfig
     ) -> None:

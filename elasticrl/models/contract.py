@@ -3,8 +3,10 @@
 import copy
 from collections.abc import Callable
 from itertools import chain
+from typing import Any
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 Tensors = dict[str, Tensor]
 State = tuple[Tensor, ...]
@@ -21,7 +23,8 @@ class Model(nn.Module):
     is read. Outputs are `policy_logits` `[T, B, A]`, `baseline` `[T, B]`, and any named extras.
     The state is a flat tuple of tensors with the batch on axis 1.
 
-    One call on T frames must give the same outputs as T calls on one frame each.
+    One call on T frames must give the same outputs as T calls on one frame each. A nested
+    dataclass `Settings` adds keys to the config.
     """
 
     #: The observation keys that the model reads, or None for all. Unrolls hold only these.
@@ -42,8 +45,34 @@ class Model(nn.Module):
         """
         return evaluation_view(self)
 
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """Parameters that are optimized in their own way. The others follow the config.
+
+        Each group has `params`, and may have `lr_scale`, which multiplies the learning rate, and
+        `weight_decay`. An add-on may define this method too.
+        """
+        return []
+
+
+def acting_policy(model: Model) -> Policy:
+    """`for_acting()`, unless that was written for a `forward` which a subclass has replaced."""
+    first = next(
+        vars(each) for each in type(model).__mro__ if {"forward", "for_acting"} & {*vars(each)}
+    )
+    return model.for_acting() if "for_acting" in first else evaluation_view(model)
+
 
 def evaluation_view(model: nn.Module) -> nn.Module:
     """A copy in evaluation mode that shares the parameters and buffers of `model`."""
     shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-    return copy.deepcopy(model, shared).eval()
+    with _DetachingResults():
+        return copy.deepcopy(model, shared).eval()
+
+
+class _DetachingResults(TorchFunctionMode):
+    """A model may keep a result of `forward` in an attribute, which torch refuses to copy."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach()
+        return func(*args, **(kwargs or {}))

@@ -1,17 +1,9 @@
-"""A tanh MLP, with two faster forms for CPUs, where torch's tanh is most of its cost."""
+"""A tanh MLP."""
 
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
+from elasticrl.models.fast.mlp import TanhLayer
 from elasticrl.models.initial import orthogonal
-from elasticrl.models.native import loops
-
-ArrayLayer = Callable[[np.ndarray], np.ndarray]
 
 
 class TanhMlp(nn.ModuleList):
@@ -22,44 +14,5 @@ class TanhMlp(nn.ModuleList):
 
     def forward(self, x: Tensor, fast: bool = False) -> Tensor:
         for layer in self:
-            x = _TanhLayer.apply(x, layer.weight, layer.bias) if fast else layer(x).tanh()
+            x = TanhLayer.apply(x, layer.weight, layer.bias) if fast else layer(x).tanh()
         return x
-
-    def on_arrays(self) -> ArrayLayer:
-        """With the present weights and no gradient. A call costs less in NumPy than in torch."""
-        hidden = [_arrays_of(layer) for layer in self]
-        biased_tanh = loops().biased_tanh
-
-        def run(x: np.ndarray) -> np.ndarray:
-            for weight, bias in hidden:
-                x = x.dot(weight)
-                biased_tanh(x, bias)
-            return x
-
-        return run
-
-
-def linear_on_arrays(layer: nn.Linear) -> ArrayLayer:
-    weight, bias = _arrays_of(layer)
-    return lambda x: x.dot(weight) + bias
-
-
-def _arrays_of(layer: Any) -> tuple[np.ndarray, np.ndarray]:
-    return layer.weight.detach().numpy().T.copy(), layer.bias.detach().numpy()
-
-
-class _TanhLayer(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        y = x.mm(weight.t())
-        loops().biased_tanh(y.numpy(), bias.detach().numpy())
-        ctx.save_for_backward(x, weight, y)
-        return y
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, y = ctx.saved_tensors
-        d_y = torch.ops.aten.tanh_backward(d_y, y)
-        d_x = d_y.mm(weight) if ctx.needs_input_grad[0] else None
-        return d_x, x.t().mm(d_y).t(), d_y.sum(0)

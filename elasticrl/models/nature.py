@@ -9,9 +9,9 @@ from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
+from elasticrl.models.fast.paths import FastPath, PlainPath
+from elasticrl.models.fast.rows import DistinctRows
 from elasticrl.models.initial import orthogonal
-from elasticrl.models.paths import FastPath, PlainPath
-from elasticrl.models.rows import Rows
 
 SMALLEST_SIDE = 36
 #: The first stride. Squares of this side tile the image, and the first kernel covers 2 x 2.
@@ -60,7 +60,7 @@ class NatureCNN(nn.Module):
         """Most of a game's screen is the same from frame to frame, and is computed once."""
         cells = _cells(image)
         table, index = path.distinct(self, cells.reshape(-1, cells.shape[-1]), self._cell_values)
-        maps = Rows(table, index.reshape(cells.shape[:-1]))
+        maps = DistinctRows(table, index.reshape(cells.shape[:-1]))
         maps = path.convolve(self.first, maps, self._kernel_over_cells, 1, relu=True)
         for layer in (self.second, self.third):
             kernel = partial(lambda conv: (conv.weight, conv.bias), layer)

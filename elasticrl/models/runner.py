@@ -7,7 +7,8 @@ from torch import Tensor
 
 from elasticrl.envs.masks import MASK_KEY, observed
 from elasticrl.errors import UserError
-from elasticrl.models.contract import Model, Policy, State, Tensors
+from elasticrl.models.agreement import disagreement
+from elasticrl.models.contract import Model, Policy, State, Tensors, acting_policy
 from elasticrl.models.distributions import distribution_for
 from elasticrl.models.masks import Masks
 
@@ -58,8 +59,12 @@ class Runner:
         """For one frame, `[1, B, ...]`, with gradients off."""
         if self._acting is None:
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast):
-                self._acting = self.model.for_acting()
+                self._acting = acting_policy(self.model)
         return self._call(self._acting, inputs, state)
+
+    def disagreement(self, frame: Tensors) -> str | None:
+        """Why acting and learning differ, judging by this frame, `[1, B, ...]`; or None."""
+        return disagreement(self.model, {key: frame[key] for key in self._input_keys})
 
     def masked(self, logits: Tensor, inputs: Tensors) -> Tensor:
         """With illegal actions ruled out. Inputs may lack a mask, as recorded games do."""

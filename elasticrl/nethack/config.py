@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from elasticrl.errors import UserError, require_between, require_positive, suggestion
+from elasticrl.settings import LOCAL, setting
 
 TASK_NAMES = ("challenge", "score", "staircase", "pet", "oracle", "gold", "eat", "scout")
 PENALTY_MODES = ("constant", "always", "linear", "square", "exp")
@@ -55,29 +57,29 @@ class NetHackConfig:
     #: Whether models see the screen. All of them need it, so only true is valid.
     add_image_observation: bool = True
     #: Side, in cells, of the square around the cursor that models see; 0 for the whole terminal.
-    crop_dim: int = 18
+    crop_dim: int = setting(18, builds_model=True)
     #: Side of a cell, in pixels. The crop must come to at least 98 pixels.
-    pixel_size: int = 6
+    pixel_size: int = setting(6, builds_model=True)
     #: A `.npy` file of tiles, uint8 `[256, 16, 3, pixel_size, pixel_size]`, in place of the
     #: built-in ones. An atlas stored with the weights takes precedence.
-    atlas_path: str | None = None
+    atlas_path: str | None = setting(None, path=True)
     #: Draw a reverse-video cell as the next character, as hihack does and its weights expect.
-    legacy_reverse_video: bool = False
+    legacy_reverse_video: bool = setting(False, builds_model=True)
 
     #: Give NetHack's models the previous action.
-    use_prev_action: bool = True
+    use_prev_action: bool = setting(True, builds_model=True)
     #: `orthogonal` or `xavier_uniform`; anything else leaves PyTorch's initial weights.
     initialisation: str = "orthogonal"
     #: Run NetHack's models layer by layer in ordinary torch: the same function, more slowly.
-    plain_model: bool = False
+    plain_model: bool = setting(False, agree=False)
     #: `CDGPT5`: a policy head with two hidden layers of 1,024, in place of a linear one.
-    cdgpt5_xxl_decoder: bool = True
+    cdgpt5_xxl_decoder: bool = setting(True, builds_model=True)
     #: `CDGPT5`: an LSTM of width 1,024, in place of 512.
-    cdgpt5_xxl_policy: bool = False
+    cdgpt5_xxl_policy: bool = setting(False, builds_model=True)
     #: Layers in a transformer.
-    num_transformer_layers: int = 3
+    num_transformer_layers: int = setting(3, builds_model=True)
     #: Attention heads in a transformer. It must divide the width: 1,408, or 896 without an LSTM.
-    num_attention_heads: int = 16
+    num_attention_heads: int = setting(16, builds_model=True)
     #: Frames in a transformer's attention window, in acting and learning alike; null for
     #: `unroll_length`. At 1 a frame sees only itself.
     inference_unroll_length: int | None = None
@@ -85,14 +87,14 @@ class NetHackConfig:
     #: `CleavedHierarchicalPolicy`: the chance that the strategy is drawn, not the likeliest one.
     eps_greedy: float = 1.0
     #: `CleavedHierarchicalPolicy`: the class that picks strategies; only `HierarchicalLSTM` can.
-    high_level_model: str | None = None
+    high_level_model: str | None = setting(None, builds_model=True)
     #: `CleavedHierarchicalPolicy`: the class that picks actions, `HierarchicalLSTM` (if null) or
     #: `HierarchicalTransformerLSTM`.
-    low_level_model: str | None = None
+    low_level_model: str | None = setting(None, builds_model=True)
     #: `CleavedHierarchicalPolicy`: a checkpoint from which the high level starts.
-    path_to_pt_high_level_model: str | None = None
+    path_to_pt_high_level_model: str | None = setting(None, path=True, builds_model=True)
     #: `CleavedHierarchicalPolicy`: a checkpoint from which the low level starts.
-    path_to_pt_low_level_model: str | None = None
+    path_to_pt_low_level_model: str | None = setting(None, path=True, builds_model=True)
     #: `CleavedHierarchicalPolicy`: freeze the high level.
     disable_high_level_policy_gradients: bool = False
     #: `CleavedHierarchicalPolicy`: freeze the low level.
@@ -113,6 +115,34 @@ class NetHackConfig:
         _check_game(self)
         _check_screen(self)
         _check_models(self)
+
+
+@dataclass
+class PretrainedConfig:
+    default_role = LOCAL
+
+    #: Start a NetHack model's first encoders and its LSTM from `pt_lstm_hs_path`.
+    pt_lstm_hs: bool = False
+    #: The checkpoint for `pt_lstm_hs`.
+    pt_lstm_hs_path: str | None = setting(None, path=True)
+    #: False freezes those encoders and that LSTM.
+    lstm_hs_grad_on: bool = True
+
+    def check(self) -> None:
+        if self.pt_lstm_hs and not self.pt_lstm_hs_path:
+            raise UserError("pt_lstm_hs needs weights: set pt_lstm_hs_path=CHECKPOINT.")
+
+    def prepare_model(self, model: Any, is_resumed: bool) -> None:
+        if self.pt_lstm_hs or not self.lstm_hs_grad_on:
+            from elasticrl.nethack import pretrained
+
+            if self.pt_lstm_hs and self.pt_lstm_hs_path and not is_resumed:
+                pretrained.load_lstm(model, self.pt_lstm_hs_path)
+            if not self.lstm_hs_grad_on:
+                pretrained.freeze_lstm(model)
+
+    def other_policies(self) -> list[str]:
+        return ["pt_lstm_hs_path"] if self.pt_lstm_hs else []
 
 
 def _check_choice(key: str, value: str | None, valid: tuple[str, ...]) -> None:
@@ -148,6 +178,8 @@ def _check_screen(config: NetHackConfig) -> None:
 
 
 def _check_models(config: NetHackConfig) -> None:
+    if getattr(config, "model", None) == "Symbolic" and not config.compact_observations:
+        raise UserError("model=Symbolic needs its observations: set compact_observations=true.")
     require_positive(config, "num_transformer_layers", "num_attention_heads")
     window = config.inference_unroll_length
     if window is not None and not 1 <= window <= MAX_POSITIONS:

@@ -12,7 +12,7 @@ from nle.env import NLE, tasks
 
 from elasticrl.errors import UserError, import_extra, suggestion
 from elasticrl.nethack.config import NetHackConfig
-from elasticrl.nethack.game import Game
+from elasticrl.nethack.game import NetHackEnv
 
 #: NLE's own challenge class refuses seeds, so the same game is set up from the score task.
 TASKS: dict[str, Callable[..., NLE]] = {
@@ -39,7 +39,7 @@ NO_PROGRESS_TIMEOUT = 150
 
 def nethack_factory(
     name: str, config: NetHackConfig, max_episode_steps: int | None, kwargs: dict[str, Any]
-) -> Callable[[], Game]:
+) -> Callable[[], NetHackEnv]:
     """A picklable `create_env` for a task. `kwargs` go to NLE, but for `no_progress_timeout`."""
     if name not in TASKS:
         raise UserError(
@@ -65,7 +65,7 @@ def nethack_factory(
 
 def minihack_factory(
     name: str, max_episode_steps: int | None, kwargs: dict[str, Any]
-) -> Callable[[], Game]:
+) -> Callable[[], NetHackEnv]:
     """A picklable `create_env` for a `MiniHack-...` id. With no limit, the task's own holds."""
     _minihack_spec(name)
     options = {"observation_keys": ("chars_crop",), "fix_moon_phase": True, **kwargs}
@@ -74,16 +74,18 @@ def minihack_factory(
 
 def _create_nethack(
     name: str, options: dict[str, Any], limit: int, timeout: int | None, config: NetHackConfig
-) -> Game:
+) -> NetHackEnv:
     if config.observes and "inv_glyphs" not in options["observation_keys"]:
         options = options | {"observation_keys": (*options["observation_keys"], "inv_glyphs")}
-    return Game(_build(name, TASKS[name], options), limit, timeout, config)
+    return NetHackEnv(_build(name, TASKS[name], options), limit, timeout, config)
 
 
-def _create_minihack(name: str, options: dict[str, Any], max_episode_steps: int | None) -> Game:
+def _create_minihack(
+    name: str, options: dict[str, Any], max_episode_steps: int | None
+) -> NetHackEnv:
     spec = _minihack_spec(name)
     task = gym.envs.registration.load_env_creator(spec.entry_point)
-    return Game(_build(name, task, spec.kwargs | options), max_episode_steps)
+    return NetHackEnv(_build(name, task, spec.kwargs | options), max_episode_steps)
 
 
 def _build(name: str, task: Callable[..., Any], options: dict[str, Any]) -> NLE:

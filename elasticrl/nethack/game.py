@@ -27,7 +27,7 @@ NUTRITION = 7
 Observation = dict[str, np.ndarray]
 
 
-class Game(gym.Env):
+class NetHackEnv(gym.Env):
     """Seeds and limits are kept here, since NLE's lose the last observation.
 
     The next step overwrites an observation's arrays.
@@ -56,6 +56,7 @@ class Game(gym.Env):
         actions = REPAIRED if config.repaired_actions else keyboard(game.actions)
         self.actions = REPAIRED if config.repaired_actions else game.actions
         self.action_space = gym.spaces.Discrete(len(actions))
+        self._observer: Any
         self._observer, seen = new_observer(arrays, actions) if config.observes else (None, {})
         added: dict[str, gym.Space] = {**compact_spaces()} if config.compact_observations else {}
         if config.action_masks:

@@ -4,10 +4,13 @@ import logging
 from dataclasses import dataclass
 
 from elasticrl.errors import UserError, require_positive
+from elasticrl.settings import LOCAL, setting
 
 
 @dataclass
 class ReportingConfig:
+    default_role = LOCAL
+
     #: With `entity` and `group`, names the run. Peers that share the three train together.
     project: str = "elasticrl"
     #: The run's own name. It defaults to the config's name.
@@ -15,11 +18,11 @@ class ReportingConfig:
     #: The wandb user or team.
     entity: str | None = None
     #: Where checkpoints and logs go, and where a run resumes from.
-    savedir: str = "runs/${project}/${group}"
+    savedir: str = setting("runs/${project}/${group}", path=True)
     #: This peer's name. `${uid:}` is the host, the process id and two random words.
     local_name: str = "${uid:}"
     #: This peer's own folder.
-    localdir: str = "${savedir}/peers/${local_name}"
+    localdir: str = setting("${savedir}/peers/${local_name}", path=True)
     #: The format of the text log's lines, for Python's `logging`.
     log_fmt: str = "[%(asctime)s %(levelname)s] %(message)s"
     #: Seconds between rows of metrics.

@@ -1,5 +1,6 @@
 """Merges the `metrics.jsonl` of all the peers of a run into one history."""
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -10,10 +11,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from elasticrl.errors import UserError
+from elasticrl.reporting.files import EVALUATIONS
 from elasticrl.reporting.sink import STEPS, Row
 
 RATE = "global/SPS"
 ALWAYS_READ = frozenset({"time", "joined_time", "joined_steps", "num_peers", STEPS, RATE})
+
+
+class NoRows(UserError):
+    """There is nothing to read, or not yet."""
 
 
 class Moment(NamedTuple):
@@ -57,7 +63,7 @@ def read_history(run: str | Path, keys: Collection[str] | None = None) -> Histor
     seen: set[str] = set()
     lives = [life for path in _files(Path(run)) for life in _lives(path, keys, seen)]
     if not lives:
-        raise UserError(f"{run} has no rows of metrics yet. The first comes after log_interval.")
+        raise NoRows(f"{run} has no rows of metrics yet. The first comes after log_interval.")
     lives.sort(key=lambda life: life.start)
     gaps = [b["time"] - a["time"] for life in lives for a, b in pairwise(life.rows)]
     interval = statistics.median(gaps or [0.0])
@@ -75,6 +81,16 @@ def read_history(run: str | Path, keys: Collection[str] | None = None) -> Histor
     return History(rows, joins, sorted(departures), lives[0].start.time, frozenset(seen))
 
 
+def read_evaluations(savedir: Path) -> list[Row]:
+    """Of all the peers that have led, in order of steps. Torn lines are passed over."""
+    rows = []
+    for path in sorted(savedir.glob(f"peers/*/{EVALUATIONS}")):
+        for line in path.read_bytes().splitlines():
+            with contextlib.suppress(ValueError):
+                rows.append(json.loads(line))
+    return sorted(rows, key=lambda row: row["steps"])
+
+
 def _files(run: Path) -> list[Path]:
     if run.is_file():
         return [run]
@@ -82,7 +98,7 @@ def _files(run: Path) -> list[Path]:
     if files := sorted({path.resolve() for each in patterns for path in run.glob(each)}):
         return files
     cause = "holds no metrics.jsonl" if run.exists() else "does not exist"
-    raise UserError(f"{run} {cause}. Give a run's savedir, such as runs/elasticrl/cartpole.")
+    raise NoRows(f"{run} {cause}. Give a run's savedir, such as runs/elasticrl/cartpole.")
 
 
 def _lives(path: Path, keys: Collection[str] | None, seen: set[str]) -> list[Life]:

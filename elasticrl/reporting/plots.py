@@ -28,7 +28,7 @@ STYLE = {
 TITLES = {RATE: "steps per second", "num_peers": "peers"}
 
 
-class Curve(NamedTuple):
+class PlottedCurve(NamedTuple):
     label: str
     color: str
     history: History
@@ -65,7 +65,7 @@ def plot_runs(
     names = [printable(label) for label in labels or _labels(runs)]
     wanted = [key for metric in metrics or HEADLINES for key in _spellings(metric)]
     curves = [
-        Curve(name, f"C{list(dict.fromkeys(names)).index(name)}", read_history(run, wanted))
+        PlottedCurve(name, f"C{list(dict.fromkeys(names)).index(name)}", read_history(run, wanted))
         for name, run in zip(names, runs, strict=True)
     ]
     keys = _choose_keys(metrics, frozenset().union(*(curve.history.keys for curve in curves)))
@@ -104,7 +104,7 @@ def _choose_keys(metrics: Sequence[str], present: frozenset[str]) -> list[str]:
     return keys
 
 
-def _axis(x: str, curves: Sequence[Curve]) -> Axis:
+def _axis(x: str, curves: Sequence[PlottedCurve]) -> Axis:
     if x == "steps":
         return Axis("environment steps", None)
     longest = max(curve.history.rows[-1]["time"] - curve.history.start_time for curve in curves)
@@ -113,7 +113,7 @@ def _axis(x: str, curves: Sequence[Curve]) -> Axis:
 
 
 def _draw(
-    curves: Sequence[Curve],
+    curves: Sequence[PlottedCurve],
     keys: Sequence[str],
     axis: Axis,
     baselines: Mapping[str, float],
@@ -163,7 +163,7 @@ def _draw(
     return figure
 
 
-def _draw_curve(panel: "Axes", curve: Curve, key: str, axis: Axis) -> None:
+def _draw_curve(panel: "Axes", curve: PlottedCurve, key: str, axis: Axis) -> None:
     # A peer that has left counts no members.
     rows = [row for row in curve.history.rows if key in row and (row[key] or key != "num_peers")]
     xs = np.array([axis.place(Moment(row["time"], row[STEPS]), curve.history) for row in rows])
@@ -178,7 +178,7 @@ def _draw_curve(panel: "Axes", curve: Curve, key: str, axis: Axis) -> None:
     panel.plot(xs, ys, color=curve.color, marker="." if len(xs) < 20 else "")
 
 
-def _mark_changes(panel: "Axes", curves: Sequence[Curve], axis: Axis) -> list:
+def _mark_changes(panel: "Axes", curves: Sequence[PlottedCurve], axis: Axis) -> list:
     """Along the foot and the head of the panel. Returns the legend's entries."""
     from matplotlib.lines import Line2D
 

@@ -12,7 +12,7 @@ STEPS = "global/env_train_steps"
 HEADLINES = ("mean_episode_return", "eval_return", "action_accuracy", "total_loss")
 
 
-class Member(NamedTuple):
+class PeerStatus(NamedTuple):
     name: str
     is_leader: bool
     #: Steps per second in its last log interval, once it has had one.
@@ -35,7 +35,7 @@ class Sink(ABC):
     def write(self, row: Row) -> None:
         """The row of a log interval."""
 
-    def glance(self, row: Row, members: Sequence[Member]) -> None:  # noqa: B027
+    def glance(self, row: Row, members: Sequence[PeerStatus]) -> None:  # noqa: B027
         """The row of the interval so far, without its checksum, twice a second."""
 
     def audit(self, row: Row) -> None:  # noqa: B027

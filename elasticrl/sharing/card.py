@@ -5,10 +5,9 @@ from typing import Any
 
 import yaml
 
-from elasticrl.atari.environment import is_atari
+from elasticrl.catalog import family_of
 from elasticrl.config import Config
-from elasticrl.control.config import listed_tasks
-from elasticrl.nethack.config import TASK_NAMES
+from elasticrl.envs.config import listed_tasks
 from elasticrl.reporting.text import printable
 
 
@@ -22,7 +21,7 @@ def model_card(config: Config, described: dict[str, Any], license_id: str | None
         f"trained for {described['progress']['steps']:,} steps and exported by elasticrl "
         f"{described['elasticrl_version']}.",
     ]
-    if config.use_kickstarting or config.warmstart_from_path or config.pt_lstm_hs:
+    if config.warmstart_from_path or config.ask_each("other_policies"):
         parts.append("It also learnt from another policy, whose steps are not counted here.")
     if replay:
         parts.append(f"{'!' if replay.endswith('.gif') else ''}[Watch it play]({replay})")
@@ -35,19 +34,19 @@ def model_card(config: Config, described: dict[str, Any], license_id: str | None
 
 
 def describe_games(config: Config, evaluation: dict[str, Any]) -> list[str]:
-    """Lines on what the environment itself says of the episodes, where we know how to read it."""
-    if config.env.name not in TASK_NAMES or config.tasks:
-        return []
-    from elasticrl.nethack.actions import actions_of
-    from elasticrl.nethack.results import describe
+    """Lines on what the environment itself says of the episodes."""
+    return [] if config.tasks else family_of(config).describe(evaluation)
 
-    actions = actions_of(config.env.name, config.env.kwargs, repaired=config.repaired_actions)
-    return describe(evaluation["records"], actions, evaluation["action_counts"])
+
+def episodes_in_words(config: Config, count: int) -> str:
+    unit = "episode" if config.tasks else family_of(config).episode_name
+    return f"{count} {unit}{'' if count == 1 else 's'}"
 
 
 def _method(config: Config) -> str:
-    if config.behavioural_clone and config.supervised_loss:
-        return "Behavioural cloning"
+    _, name = next(config.learning_components())
+    if name != config.algorithm:
+        return str(config.component("algorithms", name).title)
     is_unclipped = config.algorithm == "appo" and not config.appo_clip_policy
     return "IMPALA" if is_unclipped else config.algorithm.upper()
 
@@ -71,11 +70,9 @@ def _metadata(config: Config, described: dict[str, Any], license_id: str | None)
 
 def _score(config: Config, score: dict[str, Any]) -> str:
     spread = "" if score["stderr"] is None else f" ± {score['stderr']:.2f} (standard error)"
-    unit = "whole game" if is_atari(config.env.name) else "episode"
     return (
         f"Mean raw return **{score['mean_return']:.2f}**{spread}, median "
-        f"{score['median_return']:.2f}, over {score['episodes']} {unit}"
-        f"{'s' if score['episodes'] > 1 else ''} with "
+        f"{score['median_return']:.2f}, over {episodes_in_words(config, score['episodes'])} with "
         f"{'greedy' if score['greedy'] else 'sampled'} actions and seed {score['seed']}."
     )
 
@@ -90,7 +87,7 @@ def _usage(config: Config, described: dict[str, Any]) -> list[str]:
         _fenced('import elasticrl\n\nmodel = elasticrl.load_model(".")', "python"),
     ]
     listed = listed_tasks(config, config.env).values() if config.tasks else [config.env]
-    names = (config.model, *(env.name for env in listed))
+    names = (config.model, config.algorithm, *config.addons, *(env.name for env in listed))
     if modules := dict.fromkeys(name.rpartition(":")[0] for name in names if ":" in name):
         parts.append(f"Loading imports {' and '.join(map(_code, modules))}, which you must have.")
     if withheld := described["withheld"]:

@@ -1,18 +1,13 @@
 """Writes a policy as a folder that holds no pickle: weights, settings and a model card."""
 
 import contextlib
-import hashlib
-import json
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
-
-from elasticrl import __version__
+from elasticrl.checkpoint.exported import EXPORTED_CONFIG, EXPORTED_WEIGHTS, write_exported
 from elasticrl.cluster import Progress
 from elasticrl.errors import UserError
 from elasticrl.files import CHECKPOINT
@@ -20,7 +15,6 @@ from elasticrl.saved import Agent
 from elasticrl.sharing.card import model_card
 from elasticrl.sharing.flags import public_flags
 from elasticrl.sharing.video import FORMATS
-from elasticrl.weights import EXPORT_FORMAT, EXPORTED_CONFIG, EXPORTED_WEIGHTS
 
 CARD = "README.md"
 REPLAYS = tuple(f"replay.{kind}" for kind in FORMATS)
@@ -67,12 +61,8 @@ def write_export(
     """`evaluation` is a summary of returns, with its `seed` and `greedy`. The card shows any
     replay that is already in `folder`. Returns the settings that were held back.
     """
-    weights = _as_safetensors(agent)
     flags, withheld = public_flags(agent.config)
-    described = {
-        "elasticrl_export_format": EXPORT_FORMAT,
-        "elasticrl_version": __version__,
-        "weights_sha256": hashlib.sha256(weights).hexdigest(),
+    about = {
         "parameters": sum(parameter.numel() for parameter in agent.model.parameters()),
         "progress": {"version": progress.version, "steps": progress.steps},
         "replay": next((name for name in REPLAYS if (folder / name).exists()), None),
@@ -81,19 +71,9 @@ def write_export(
         "evaluation": evaluation,
     }
     with _writing(folder):
-        (folder / EXPORTED_WEIGHTS).write_bytes(weights)
-        (folder / EXPORTED_CONFIG).write_text(json.dumps(described, indent=1) + "\n", "utf-8")
+        described = write_exported(folder, agent.model.state_dict(), about)
         (folder / CARD).write_text(model_card(agent.config, described, license_id), "utf-8")
     return withheld
-
-
-def _as_safetensors(agent: Agent) -> bytes:
-    tensors = {}
-    for name, value in agent.model.state_dict().items():
-        if not isinstance(value, torch.Tensor):
-            raise UserError(f"The model's '{name}' is not a tensor, so safetensors cannot hold it.")
-        tensors[name] = value.cpu().contiguous().clone()  # the format refuses shared memory
-    return safetensors.torch.save(tensors, {"format": "pt"})
 
 
 @contextlib.contextmanager

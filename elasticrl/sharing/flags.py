@@ -6,8 +6,6 @@ from typing import Any
 
 from elasticrl.config import Config
 
-#: Beside what shapes an update and what builds the model.
-ALSO_SHARED = ("seed", "batch_size", "actor_batch_size", "num_actor_batches", "dataset")
 TASK_LIST = ("tasks", "rotate_tasks")
 #: A path from a root or a home, a URL, or HOST:PORT.
 _PLACE = re.compile(r"(/|~|[A-Za-z]:\\).+|\w[\w+.-]*://.+|[\w.\[\]:-]*[\w\]]:\d{2,5}", re.DOTALL)
@@ -16,11 +14,12 @@ _PLACE = re.compile(r"(/|~|[A-Za-z]:\\).+|\w[\w+.-]*://.+|[\w.\[\]:-]*[\w\]]:\d{
 def public_flags(config: Config) -> tuple[dict[str, Any], list[str]]:
     """The flags to export, and the names of the environment's that were held back."""
     flags = config.to_flags()
-    keys = {*config.update_settings(), *config.architecture(), *ALSO_SHARED, *TASK_LIST}
+    keys = {key for key, role in config.roles().items() if role.export}
+    keys |= set(config.ask_each("also_agreed"))
     public = {
         key: value for key, value in flags.items() if key in keys and not _names_a_place(value)
     }
-    public["use_kickstarting"] = False  # it needs the teacher's path
+    public["addons"] = [name for name in config.addons if name != "kickstarting"]  # it needs a path
     if config.num_actor_cpus == 0:  # which says that its steps are cheap
         public["num_actor_cpus"] = 0
     kwargs = {key: value for key, value in config.env.kwargs.items() if not _names_a_place(value)}

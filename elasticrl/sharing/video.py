@@ -17,7 +17,7 @@ FORMATS = ("gif", "mp4")
 _SHORTEST_GIF_CENTISECONDS = 2
 
 
-class Encoder(Protocol):
+class VideoEncoder(Protocol):
     def add(self, frame: np.ndarray) -> None: ...
     def finish(self) -> None: ...
 
@@ -25,7 +25,7 @@ class Encoder(Protocol):
 class Video:
     """Frames are uint8 `[height, width, 3]`, all of one size."""
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: VideoEncoder) -> None:
         self._encoder = encoder
         self._shape: tuple[int, ...] | None = None
         self.frames = 0
@@ -63,7 +63,7 @@ def open_video(path: Path, fps: float) -> Iterator[Video]:
         except OSError as error:
             raise UserError(f"Cannot write {path}: {error.strerror}.") from error
         draft = Path(folder, f"draft.{kind}").absolute()
-        encoder: Encoder
+        encoder: VideoEncoder
         if kind == "gif":
             encoder = _Gif(stack.enter_context(draft.open("wb", buffering=0)), fps)
         else:

@@ -11,7 +11,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from elasticrl.config import DEFAULT_CONFIG, Config, from_flags, load_config
+from elasticrl.config import DEFAULT_CONFIG, Config, load_config
 from elasticrl.config.loading import find_config_file, shipped_configs
 from elasticrl.config.values import build
 from elasticrl.errors import UserError, require_between, require_positive
@@ -84,7 +84,7 @@ class Plan:
         base = self._possible_config()
         self._base_values = self._read_base()
         steps = self.space.get("total_steps")
-        self.most_steps = max(map(float, steps.extremes())) if steps else base.total_steps
+        self.most_steps: float = max(map(float, steps.extremes())) if steps else base.total_steps
 
     def arguments(self, values: dict[str, Any]) -> list[str]:
         """What follows `elasticrl train` to train with these values."""
@@ -136,10 +136,15 @@ class Plan:
             if key in fixed:
                 raise UserError(f"{key} is both fixed and in the space. Choose one.")
             for value in dimension.extremes():
-                from_flags({}, as_overrides({key: value}))  # refuses unknown keys and wrong types
+                # Refuses unknown keys and wrong types.
+                overrides = [*self.fixed, *as_overrides(self._one_of_each() | {key: value})]
+                load_config(self._file.stem, str(self._file.parent), overrides, checked=False)
         for key, value in self.start.items():
             if key not in self.space or value not in self.space[key]:
                 raise UserError(f"start.{key} is {value!r}, which is not in the space.")
+
+    def _one_of_each(self) -> dict[str, Any]:
+        return {key: each.extremes()[0] for key, each in self.space.items()}
 
     def _possible_config(self) -> Config:
         """The fixed settings may make sense only together with values from the space."""

@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
     savedir: str
 
 
-class Report:
+class SweepReport:
     def __init__(self, plan: Plan, folder: Path, trials: Sequence[FrozenTrial]) -> None:
         self._plan, self._folder = plan, folder
         self.outcomes = [_outcome(trial, folder) for trial in trials]

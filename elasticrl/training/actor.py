@@ -1,20 +1,24 @@
 """Steps the environments with the current policy, and hands each frame to the algorithm."""
 
+import logging
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from elasticrl.algorithms.contract import Frame
-from elasticrl.algorithms.memory import PerEnvironment, Rows
+from elasticrl.algorithms.memory import EnvIndex, PerEnvironment
+from elasticrl.config.peer import PeerConfig
 from elasticrl.envs import EnvPool
 from elasticrl.envs.swarming import Swarm
+from elasticrl.models.contract import Tensors
 from elasticrl.models.runner import Runner
+from elasticrl.models.stepping import Stepper
 from elasticrl.stats import Statistics
-from elasticrl.training.config import PeerConfig
-from elasticrl.training.stepping import Stepper
 from elasticrl.training.tally import EpisodeTally
 from elasticrl.training.timing import Stopwatch
+
+log = logging.getLogger(__name__)
 
 LONGEST_WAIT_SECONDS = 0.1
 
@@ -45,6 +49,7 @@ class Actor:
         self._no_final_value = torch.zeros(1, self.batch_size, device=runner.device)
         self._swarm = Swarm(pool, config.swarm_states) if config.swarm_states else None
         self._swarm_interval, self._unswarmed_steps = config.swarm_interval, 0
+        self._is_model_checked = False
         self._tally = EpisodeTally()
         self._version = torch.zeros(1, self.batch_size, dtype=torch.int64, device=runner.device)
 
@@ -62,7 +67,7 @@ class Actor:
             return False
         result = self._futures[lane].arrays()
 
-        rows: Rows = slice(lane * self.batch_size, (lane + 1) * self.batch_size)
+        rows: EnvIndex = slice(lane * self.batch_size, (lane + 1) * self.batch_size)
         if self._first_ready:
             rows = self._runner.upload(result.env_ids)
         stepper.state, stepper.action = self._memory.get(rows)
@@ -72,6 +77,8 @@ class Actor:
             final_value = stepper.values_of(result.final_observation, result.reward, cut_short)
         state = stepper.state
         frame = stepper.step(result.observation, result.reward, result.done, result.env_ids)
+        if not self._is_model_checked:
+            self._check_model(frame)
         frame.update(final_value=final_value, version=self._version.fill_(version))
         self._memory.put(rows, (stepper.state, stepper.action))
         self._observe(Frame(rows, frame, state, result))
@@ -84,6 +91,15 @@ class Actor:
         self._lane = (lane + 1) % len(self._futures)
         self.stopwatch.lap("environments")
         return True
+
+    def _check_model(self, frame: Tensors) -> None:
+        self._is_model_checked = True
+        if cause := self._runner.disagreement(frame):
+            log.warning(
+                "The model acts with other outputs than it learns from, which spoils the "
+                "importance ratios. The likely cause: %s.",
+                cause,
+            )
 
     def _swarm_if_due(self) -> None:
         self._unswarmed_steps += self.batch_size

@@ -1,14 +1,20 @@
-"""Runs `elasticrl eval` on a snapshot of the weights now and then, beside training."""
+"""Scores a snapshot of the weights now and then, in a process beside training."""
 
 import json
 import logging
+import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
 
+import cloudpickle
+
+from elasticrl.checkpoint.checkpointer import Checkpointer
+from elasticrl.config import Config
+from elasticrl.evaluation import standard_error
+from elasticrl.reporting.files import EVALUATIONS, LineFile
 from elasticrl.signals import dying_with_this_process
-from elasticrl.training.archivist import Archivist
-from elasticrl.training.config import CheckpointConfig
 
 log = logging.getLogger(__name__)
 
@@ -17,14 +23,15 @@ class Evaluator:
     """One evaluation runs at a time, so a slow one delays the next and never training."""
 
     def __init__(
-        self, archivist: Archivist, folder: Path, config: CheckpointConfig, device: str
+        self, checkpointer: Checkpointer, folder: Path, config: Config, device: str
     ) -> None:
         self._device = device
-        self._archivist = archivist
+        self._checkpointer = checkpointer
         self._config = config
         self._snapshot, self._answer, self._errors = (
             folder / f"evaluating.{suffix}" for suffix in ("tar", "json", "log")
         )
+        self._record = LineFile(folder / EVALUATIONS)
         self._steps: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -35,23 +42,24 @@ class Evaluator:
         if not interval or self._process or trained_steps // interval == self._steps // interval:
             return
         self._steps = trained_steps
-        command = [sys.executable, "-m", "elasticrl", "eval", str(self._snapshot), "--json"]
+        episodes, given = self._config.eval_episodes, dict(self._config.given)
+        job = cloudpickle.dumps((self._snapshot, self._answer, episodes, self._device, given))
         try:
-            self._archivist.save_snapshot(self._snapshot)
-            with self._answer.open("wb") as answer, self._errors.open("wb") as errors:
+            self._checkpointer.save_snapshot(self._snapshot)
+            with self._errors.open("wb") as errors:
                 self._process = subprocess.Popen(
-                    [
-                        *command,
-                        "--episodes",
-                        str(self._config.eval_episodes),
-                        f"device={self._device}",
-                    ],
-                    stdin=subprocess.DEVNULL,
-                    stdout=answer,
+                    [sys.executable, "-P", "-m", "elasticrl.training.evaluation_worker"],
+                    stdin=subprocess.PIPE,
+                    stdout=errors,
                     stderr=errors,
+                    env=os.environ
+                    | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                     start_new_session=True,
                     preexec_fn=dying_with_this_process(),
                 )
+            assert self._process.stdin
+            with self._process.stdin as pipe:
+                pipe.write(job)
         except OSError as error:
             log.warning("Cannot start an evaluation, and training goes on: %s", error)
 
@@ -60,16 +68,18 @@ class Evaluator:
         if self._process is None or self._process.poll() is None:
             return []
         try:
-            summary = json.loads(self._answer.read_text().splitlines()[-1])
-        except (OSError, IndexError, ValueError):
+            returns: list[float] = json.loads(self._answer.read_text())
+        except (OSError, ValueError):
             cause = self._errors.read_text(errors="replace")[-500:].strip()
             log.warning("An evaluation failed, and training goes on: %s", cause)
             return []
         else:
-            score = summary["mean_return"]
+            score = statistics.fmean(returns)
+            row = {"steps": self._steps, "episodes": len(returns), "mean_return": score}
+            self._record.append(json.dumps(row | {"stderr": standard_error(returns)}))
             log.info("Evaluation at %s steps: mean return %.4g", f"{self._steps:,}", score)
-            self._archivist.save_if_best_evaluated(self._snapshot, score)
-            return list(summary["returns"])
+            self._checkpointer.save_if_best_evaluated(self._snapshot, score)
+            return returns
         finally:
             self.close()
 

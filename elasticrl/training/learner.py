@@ -129,6 +129,8 @@ def _read_back(measurements: list[Tensors]) -> dict[str, np.ndarray]:
     for part in measurements:
         for name, samples in part.items():
             by_name[name].append(samples.reshape(-1))
+    if not by_name:
+        return {}
     joined = torch.cat([part for parts in by_name.values() for part in parts])
     ends = np.cumsum([sum(map(len, parts)) for parts in by_name.values()])
     return dict(zip(by_name, np.split(joined.double().cpu().numpy(), ends[:-1]), strict=True))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from elasticrl.cluster import Accumulator, Group, Update
 from elasticrl.reporting.config import ReportingConfig
-from elasticrl.reporting.sink import Member, Row, Sink, reported_rate
+from elasticrl.reporting.sink import PeerStatus, Row, Sink, reported_rate
 from elasticrl.stats import RUNNING, STANDARD, TOTALS, Statistics
 from elasticrl.training.replica import Replica
 from elasticrl.training.timing import ADVICE, PHASES, Stopwatch
@@ -93,10 +93,10 @@ class Monitor:
     def _this_moment(self) -> Row:
         return {"joined_time": time.time(), "joined_steps": self._replica.trained_steps}
 
-    def _members(self) -> list[Member]:
+    def _members(self) -> list[PeerStatus]:
         infos, leader = self._group.member_info(), self._accumulator.get_leader()
         return [
-            Member(name, name == leader, reported_rate(infos.get(name, {})))
+            PeerStatus(name, name == leader, reported_rate(infos.get(name, {})))
             for name in self._group.members()
         ]
 

@@ -3,12 +3,12 @@
 import logging
 from dataclasses import dataclass
 
+from elasticrl.checkpoint.checkpointer import Checkpointer
+from elasticrl.checkpoint.config import EVAL_RETURN
 from elasticrl.cluster import Accumulator, Group
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.signals import StopRequest
 from elasticrl.training.actor import Actor
-from elasticrl.training.archivist import Archivist
-from elasticrl.training.config import EVAL_RETURN
 from elasticrl.training.evaluator import Evaluator
 from elasticrl.training.learner import Learner
 from elasticrl.training.monitor import Monitor
@@ -29,7 +29,7 @@ class Peer:
     accumulator: Accumulator
     replica: Replica
     monitor: Monitor
-    archivist: Archivist
+    checkpointer: Checkpointer
     evaluator: Evaluator
     directory: RunDirectory
     stop: StopRequest
@@ -92,8 +92,8 @@ class Peer:
         if was_member or should_save:
             row = self.monitor.report()
         if should_save:
-            self.archivist.save_last()
-            self.archivist.save_if_best(row, is_last=True)
+            self.checkpointer.save_last()
+            self.checkpointer.save_if_best(row, is_last=True)
 
     def _exchange_state(self) -> None:
         self.group.update()
@@ -110,6 +110,8 @@ class Peer:
         self.accumulator.zero_gradients()
         self.stopwatch.lap("learning")
         self.monitor.audit(update)
+        if self.group.rpc.get_name() in update.contributors:
+            self.replica.schedules.warn_of_unread()
 
     def _report_and_save(self) -> None:
         leading = self.accumulator.connected() and self.accumulator.is_leader()
@@ -120,8 +122,8 @@ class Peer:
         if self.monitor.is_due():
             row = self.monitor.report()
             if leading:
-                self.archivist.save_if_best(row)
+                self.checkpointer.save_if_best(row)
         self.monitor.glance_if_due()
         if leading:
-            self.archivist.save_if_due()
+            self.checkpointer.save_if_due()
             self.evaluator.start_if_due(self.replica.trained_steps)

@@ -5,34 +5,28 @@ import time
 from typing import Any
 
 import torch
-import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 
-from elasticrl.algorithms.contract import Algorithm
+from elasticrl.algorithms.addons import Addons
+from elasticrl.algorithms.contract import Algorithm, Parts
+from elasticrl.checkpoint.format import Bookkeeping
+from elasticrl.checkpoint.format import progress_of as progress_of  # where the first release had it
 from elasticrl.cluster import Progress, Update
-from elasticrl.models.runner import Runner
+from elasticrl.config.schedules import Schedules
 from elasticrl.stats import Statistics
-from elasticrl.weights import Checkpoint
 
 MOST_UNREAD_NORMS = 1000
 
 
-@dataclasses.dataclass
-class Bookkeeping:
-    """Passed on with the state, though each peer keeps it by its own clock."""
-
-    train_time: float = 0.0
-    last_checkpoint: float = 0.0
-    last_checkpoint_history: float = 0.0
-    num_previous_leaders: int = 0
-
-
 class Replica:
-    def __init__(self, runner: Runner, algorithm: Algorithm, statistics: Statistics) -> None:
-        """`statistics` are the group's, over the whole run: those that the algorithm reads."""
-        self.runner = runner
+    def __init__(self, parts: Parts, algorithm: Algorithm, schedules: Schedules) -> None:
+        self.runner = parts.runner
+        self.addons = parts.addons or Addons()
+        #: All that is trained.
+        self.modules = nn.ModuleList([self.runner.model, self.addons])
+        self.schedules = schedules
         self.algorithm = algorithm
-        self.statistics = statistics
+        self.statistics = parts.statistics
         self.books = Bookkeeping()
         self._unread_norms: list[Tensor] = []
         self._recent = Statistics()
@@ -55,7 +49,10 @@ class Replica:
         own.count("dropped_non_finite_gradients", update.dropped.non_finite)
         own.record("virtual_batch_size", update.samples)
         own.record("num_gradients", len(update.contributors))
+        for key, value in self.schedules.values().items():
+            own.record(f"schedule/{key}", value)
         self._take_in(own, about_updates=True)
+        self.schedules.steps = self.trained_steps
         if len(self._unread_norms) >= MOST_UNREAD_NORMS:
             self._read_norms()
         now = time.monotonic()
@@ -70,7 +67,7 @@ class Replica:
         return recent
 
     def state_dict(self) -> dict[str, Any]:
-        """Everything but the model and the progress, which the Accumulator carries itself."""
+        """Everything but the weights and the progress, which the Accumulator carries itself."""
         self._read_norms()
         return {
             **self.algorithm.state_dict(),
@@ -82,6 +79,7 @@ class Replica:
         self._unread_norms.clear()
         self.algorithm.load_state_dict(state)
         self.statistics.load_state_dict(state.get("global_stats", {}))
+        self.schedules.steps = self.trained_steps
         fields = (field.name for field in dataclasses.fields(Bookkeeping))
         self.books = Bookkeeping(**{name: state[name] for name in fields if name in state})
         self._last_update_time = None
@@ -91,11 +89,20 @@ class Replica:
         """What a checkpoint holds, under hihack's keys."""
         return {
             "model": self.runner.model.state_dict(),
+            **({"addons": addons} if (addons := self.addon_states()) else {}),
             "model_version": progress.version,
             "progress": dataclasses.asdict(progress),
             "submodule_flags": {},
             **self.state_dict(),
         }
+
+    def addon_states(self) -> dict[str, dict[str, Any]]:
+        """By name, of those that have any."""
+        states = {name: addon.state_dict() for name, addon in self.addons.named.items()}
+        return {name: state for name, state in states.items() if state}
+
+    def is_finite(self) -> bool:
+        return all(each.isfinite().all() for each in self.modules.parameters())
 
     def _take_in(self, delta: Statistics, *, about_updates: bool) -> None:
         self.statistics.merge(delta)
@@ -110,15 +117,3 @@ class Replica:
                 for statistics in (self.statistics, self._recent, self._recent_updates):
                     statistics.record("unclipped_grad_norm", norm)
             self._unread_norms.clear()
-
-
-def progress_of(checkpoint: Checkpoint) -> Progress:
-    state = checkpoint["learner_state"]
-    if "progress" in state:
-        return Progress(**state["progress"])
-    # hihack's runs have no id. Every peer that resumes one must make up the same.
-    run_id = xxhash.xxh3_64_hexdigest(repr(sorted(checkpoint["flags"].items(), key=str)).encode())
-    steps = state.get("global_stats", {}).get("env_train_steps", {}).get("value", 0)
-    return Progress(
-        version=state.get("model_version", 0), steps=int(steps), run_id=run_id, lineage=run_id
-    )

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from elasticrl.config.peer import PeerConfig
 from elasticrl.errors import UserError
-from elasticrl.training.config import PeerConfig
 
 # Below this, two threads lose more to the GIL than they gain.
 SMALLEST_MODEL_WORTH_A_THREAD = 1_000_000

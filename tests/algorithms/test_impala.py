@@ -5,12 +5,13 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
+from elasticrl.addons.kickstarting import TEACHER_LOGITS, Kickstarting
 from elasticrl.algorithms.actor_critic import MEAN_SQUARE_RETURN
-from elasticrl.algorithms.config import ActorCriticConfig
+from elasticrl.algorithms.addons import Addon, Addons
 from elasticrl.algorithms.contract import Batch, Parts
 from elasticrl.algorithms.impala import Impala
-from elasticrl.algorithms.kickstarting import Teacher
 from elasticrl.algorithms.unrolls import Unrolls
+from elasticrl.config import Config
 from elasticrl.models.contract import Model
 from elasticrl.models.runner import Runner
 from elasticrl.stats import Statistics
@@ -29,6 +30,16 @@ class Table(Model):
         return {"policy_logits": self.logits[:, columns], "baseline": self.values[:, columns]}, ()
 
 
+class Taught(Addon):
+    """Kickstarting's loss, with the teacher's logits already in the frames."""
+
+    losses = Kickstarting.losses
+
+    def __init__(self, runner, config):
+        super().__init__()
+        self.runner, self.config = runner, config
+
+
 class Case:
     def __init__(self, index, dtype=torch.float32):
         case = reference("losses")["cases"][index]
@@ -44,7 +55,7 @@ class Case:
         self.frames = {
             "column": torch.arange(self.size).expand(length + 1, -1),
             "policy_logits": then_zero("behaviour_logits"),
-            Teacher.LOGITS: then_zero("teacher_logits"),
+            TEACHER_LOGITS: then_zero("teacher_logits"),
             "baseline": then_zero("actor_values"),
             "action": then_zero("actions").long(),
             "prev_action": then_zero("actions").long().roll(1, 0),
@@ -63,9 +74,9 @@ class Case:
         runner = Runner(
             self.model, observations, spaces.Discrete(self.actions), torch.device("cpu")
         )
-        config = ActorCriticConfig(**self.settings | settings)
-        teacher = Teacher(runner, self.size) if kickstart else None
-        algorithm = Impala(Parts(runner, self.statistics, self.size), config, teacher)
+        config = Config(**self.settings | settings)
+        addons = Addons({"kickstarting": Taught(runner, config)} if kickstart else {})
+        algorithm = Impala(Parts(runner, self.statistics, self.size, addons), config)
         batch = Batch(Unrolls(self.frames, (), torch.arange(self.size)[None]), self.size, 0)
         self.model.zero_grad()
         parts = []

@@ -5,7 +5,10 @@ import torch
 from torch import nn
 
 from elasticrl.algorithms.config import OptimizerConfig
-from elasticrl.algorithms.optimizer import ClippedAdam, arithmetic_fingerprint
+from elasticrl.algorithms.optimizer import ClippedAdam
+from elasticrl.algorithms.optimizers import arithmetic_fingerprint, build_optimizer
+from elasticrl.config import Config
+from elasticrl.errors import UserError
 
 CONFIG = OptimizerConfig(adam_learning_rate=0.01, grad_norm_clipping=4)
 
@@ -56,7 +59,9 @@ def test_the_bits_do_not_depend_on_the_number_of_threads():
         optimizer = ClippedAdam(model.parameters(), CONFIG)
         give_gradients(1.0, model)
         optimizer.step(0)
-        results.append((model[2].weight.tolist(), arithmetic_fingerprint(torch.device("cpu"))))
+        results.append(
+            (model[2].weight.tolist(), arithmetic_fingerprint(torch.device("cpu"), CONFIG))
+        )
     assert results[0] == results[1]
 
 
@@ -67,3 +72,63 @@ def test_annealing_follows_global_steps(steps, rate):
     weight.grad = torch.ones(1)
     ClippedAdam([weight], config).step(steps)
     assert weight.item() == pytest.approx(-rate, abs=1e-7)
+
+
+class Grouped(nn.Sequential):
+    def parameter_groups(self):
+        return [{"params": self[0].parameters(), "lr_scale": 0.5, "weight_decay": 0.0}]
+
+
+def torchs_own(name, twin):
+    """As a user would set them up."""
+    slow = {"lr": 0.005, "weight_decay": 0.0}
+    groups = [{"params": twin[0].parameters(), **slow}, {"params": twin[2].parameters()}]
+    usual = {"lr": 0.01, "weight_decay": 0.1}
+    if name == "muon":
+        groups[1]["params"] = [twin[2].bias]
+        muon = torch.optim.Muon([twin[2].weight], adjust_lr_fn="match_rms_adamw", **usual)
+        return [muon, torch.optim.AdamW(groups, eps=1e-7, **usual)]
+    kind, options = {
+        "adam": (torch.optim.Adam, {"eps": 1e-7}),
+        "adamw": (torch.optim.AdamW, {"eps": 1e-7}),
+        "rmsprop": (torch.optim.RMSprop, {"eps": 1e-6, "momentum": 0.5}),
+        "torch.optim:SGD": (torch.optim.SGD, {}),
+    }[name]
+    return [kind(groups, **usual, **options)]
+
+
+@pytest.mark.parametrize("name", ["adam", "adamw", "rmsprop", "muon", "torch.optim:SGD"])
+def test_each_optimizer_is_torchs_own_with_groups_and_resumes_bit_for_bit(name):
+    config = Config(optimizer=name, adam_learning_rate=0.01, weight_decay=0.1, rms_momentum=0.5)
+    model, twin = Grouped(*network()), network()
+    ours, theirs = build_optimizer([model], config), torchs_own(name, twin)
+    for _ in range(3):
+        give_gradients(0.001, model, twin)
+        ours.step(0)
+        for optimizer in theirs:
+            optimizer.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+    other = copy.deepcopy(model)
+    (resumed := build_optimizer([other], config)).load_state_dict(ours.state_dict())
+    give_gradients(1.0, model, other)
+    for threads, optimizer in ((3, ours), (1, resumed)):
+        torch.set_num_threads(threads)
+        optimizer.step(0)
+    both = ([*model.parameters(), *ours.moments()], [*other.parameters(), *resumed.moments()])
+    torch.testing.assert_close(*both, atol=0, rtol=0)
+
+
+def test_any_optimizer_takes_the_clipped_gradient():
+    model = nn.Linear(1, 1, bias=False)
+    before, model.weight.grad = model.weight.item(), torch.tensor([[100.0]])
+    build_optimizer([model], Config(optimizer="torch.optim:SGD", adam_learning_rate=1)).step(0)
+    assert model.weight.item() == pytest.approx(before - 4)
+
+
+def test_a_run_may_change_its_optimizer_but_none_is_passed_over(solo, capsys):
+    solo.train("total_steps=32")
+    assert solo.train("total_steps=64", "optimizer=rmsprop")[-1]["model_version"] == 2
+    assert "starts afresh" in capsys.readouterr().err
+    with pytest.raises(UserError, match="would pass over optimizer=muon"):
+        ClippedAdam(network().parameters(), Config(optimizer="muon"))

@@ -8,8 +8,8 @@ import torch
 
 from elasticrl.cli import main
 from elasticrl.envs import EnvPool
+from elasticrl.models.stepping import Stepper
 from elasticrl.saved import load_agent
-from elasticrl.training.stepping import Stepper
 from tests.sharing.policies import PAINTER, evaluated, refusal, untrained
 
 

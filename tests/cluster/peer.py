@@ -154,7 +154,7 @@ def visit(spec, emit):
             guest.acc.update()
             guest.acc.wait(0.05)
         if number % 5 == 4:
-            guest.group.pulse.leave_by = 0.0
+            guest.group.shared.leave_by = 0.0
         guest.group.close()
         emit("visited")
 

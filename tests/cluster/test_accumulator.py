@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import time
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 
 from elasticrl.cluster import Accumulator, Progress
 from elasticrl.cluster.averaging.gradients import Gradients
-from elasticrl.cluster.averaging.replica import Replica
+from elasticrl.cluster.membership.epoch import TICK, Epoch
 from elasticrl.cluster.net.transport import LinkError
 from elasticrl.errors import UserError
 from tests.cluster.rig import wait_for
@@ -106,11 +105,11 @@ def test_a_gradient_is_used_up_to_the_lag_and_no_longer(bench):
 def test_an_update_waits_for_a_gradient_under_way_but_lets_none_start(bench):
     a, b, c = (bench.join(virtual_batch_size=1) for _ in range(3))
     for loop in (a, b, c):
-        loop.acc._replica.pace = 600.0
+        loop.acc._averager.pace = 600.0
     assert b.acc.wants_gradients()
     bench.until(lambda: True, [a])
     a.contribute(1.0)
-    bench.until(lambda: b.acc._replica.awaited and c.acc._replica._others_ready, [a, c])
+    bench.until(lambda: b.acc._averager.awaited and c.acc._averager._others_ready, [a, c])
     assert not c.acc.wants_gradients() and not a.acc.has_gradients()
     c.acc.skip_gradients()
     b.contribute(3.0)
@@ -229,16 +228,19 @@ def test_the_checksum_covers_the_optimizer_and_is_computed_once_a_version(bench)
     assert a.acc.checksum() != before
 
 
-def test_an_idle_group_sleeps(bench, monkeypatch):
+def test_an_idle_group_asks_to_sleep_after_each_round(bench, monkeypatch):
     a, _ = bench.join(), bench.join()
-    rounds, act = [], Replica.act
-    monkeypatch.setattr(Replica, "act", lambda *args: (rounds.append(1), act(*args)))
-    began, polls = time.monotonic(), 0
-    while len(rounds) < 12:
-        a.poll()
-        a.acc.wait(5.0)
-        polls += 1
-    assert polls < 30 and time.monotonic() - began > 0.2
+    rests, await_round = [], Epoch.await_round
+    monkeypatch.setattr(
+        Epoch, "await_round", lambda *args: (rests.append(args[1]), await_round(*args))
+    )
+    bench.until(lambda: len(rests) >= 12)
+    assert all(rest.seconds >= TICK for rest in rests[-6:])
+
+    waits = []
+    monkeypatch.setattr(a.acc._shared.news, "wait", waits.append)
+    a.acc.wait(5.0)
+    assert waits == [5.0]
 
 
 def test_an_accumulator_may_make_its_own_group_or_share_one(bench):
@@ -257,7 +259,7 @@ def test_an_accumulator_may_make_its_own_group_or_share_one(bench):
 
 def test_an_error_in_the_background_surfaces_from_update(bench, monkeypatch):
     a, _ = bench.join(), bench.join()
-    monkeypatch.setattr(a.acc._replica, "act", lambda *_: 1 / 0)
+    monkeypatch.setattr(a.acc._averager, "act", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         bench.until(lambda: False, [a])
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from elasticrl.cluster.averaging.commit import record
 from elasticrl.cluster.averaging.inbox import Delivery, Inbox, Snapshot
 from elasticrl.cluster.averaging.rounds import Audit, Offer, Report, Rules, choose_batch, decide
-from elasticrl.cluster.averaging.standing import Standing
+from elasticrl.cluster.averaging.sync_state import SyncState
 from elasticrl.cluster.membership.notices import Card
 from elasticrl.cluster.net.codec import pack, unpack
 
@@ -21,7 +21,7 @@ class SimulatedPeer:
     def __init__(self, number):
         self.card = Card(str(number), str(number))
         self.inbox = Inbox(update_bytes=1 << 30)
-        self.standing = Standing(self.inbox)
+        self.sync = SyncState(self.inbox)
         self.weights = (f"initial {number}",)
         self.offers, self.serial, self.led = [], 0, 0
 
@@ -29,12 +29,12 @@ class SimulatedPeer:
         inbox = self.inbox
         if inbox.snapshot:
             (inbox.applied, self.weights), inbox.snapshot = inbox.snapshot, None
-            self.standing.installed()
+            self.sync.installed()
         while inbox.queue:
             delivery = inbox.queue.popleft()
             self.weights += delivery.update.contribution_ids
             inbox.applied = delivery.progress
-        if self.standing.holds:
+        if self.sync.holds:
             self.offers = [*self.offers[-1:], Offer(inbox.applied.version, 2, 1, self.serial)]
             self.serial += 1
 
@@ -54,11 +54,11 @@ def play_round(peers, rules, succeeds):
     assert decision.leader in (leaders or decision.holders)
     for rank, peer in enumerate(peers):
         peer.led = len(peers) * (rank == decision.leader)
-        peer.standing.review(decision, rank, away=False)
+        peer.sync.review(decision, rank, away=False)
     if decision.server is not None:
         server = peers[decision.server]
         for peer in peers:
-            peer.standing.receive(Snapshot(server.inbox.applied, server.weights))
+            peer.sync.receive(Snapshot(server.inbox.applied, server.weights))
     if taken := decision.batch.taken:
         offers = [table[rank].offers[index] for rank, index in taken]
         assert all(decision.best.version - offer.version <= rules.max_lag for offer in offers)
@@ -70,7 +70,7 @@ def play_round(peers, rules, succeeds):
             del peers[rank].offers[index]
         for peer in filter(succeeds, peers):
             delivery = Delivery(update, after, (), None)
-            peer.inbox.put(delivery) if peer.standing.holds else peer.inbox.keep(delivery)
+            peer.inbox.put(delivery) if peer.sync.holds else peer.inbox.keep(delivery)
 
 
 @simulation
@@ -104,7 +104,7 @@ def test_replicas_agree_through_deaths_joins_splits_and_half_done_updates(size, 
         play(peers, faulty=False)
     (weights,) = {peer.weights for peer in peers}
     assert len(set(weights)) == len(weights)
-    assert peers[0].inbox.applied.version > version or lag == 0 or rules.virtual_batch_size > 4
+    assert peers[0].inbox.applied.version > version
     assert sum(bool(peer.led) for peer in peers) == 1
 
 
@@ -172,10 +172,10 @@ def test_a_report_survives_the_wire():
 
 
 def test_a_peer_that_keeps_falling_behind_asks_ever_later():
-    standing, delays = Standing(Inbox(update_bytes=4)), []
+    sync, delays = SyncState(Inbox(update_bytes=4)), []
     for _ in range(9):
-        standing.fall_behind()
-        delays.append(standing._back_off)
+        sync.fall_behind()
+        delays.append(sync._back_off)
     assert delays == [0, 1, 2, 4, 8, 16, 32, 60, 60]
-    standing.review(decide([Report(1, 1, "run", "a"), Report()]), rank=1, away=False)
-    assert standing._inbox.base is None
+    sync.review(decide([Report(1, 1, "run", "a"), Report()]), rank=1, away=False)
+    assert sync._inbox.base is None

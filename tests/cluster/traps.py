@@ -3,7 +3,7 @@
 import os
 import signal
 
-from elasticrl.cluster.membership.builder import Builder
+from elasticrl.cluster.membership.builder import MeshBuilder
 from elasticrl.cluster.membership.epoch import Epoch
 from elasticrl.cluster.membership.matchmaker import Matchmaker
 from elasticrl.cluster.membership.recovery import Recovery
@@ -15,9 +15,9 @@ STEPS = {
     "reduce": (Mesh, "all_reduce"),
     "state": (Mesh, "broadcast"),
     "ask": (Matchmaker, "_ask"),
-    "prepare": (Builder, "_build"),
-    "rendezvous": (Builder, "_post"),
-    "switch": (Builder, "take"),
+    "prepare": (MeshBuilder, "_build"),
+    "rendezvous": (MeshBuilder, "_post"),
+    "switch": (MeshBuilder, "take"),
     "roll call": (Recovery, "_agree"),
     "rebuild": (Recovery, "_connect"),
 }

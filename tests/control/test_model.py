@@ -107,7 +107,7 @@ def test_onednn_layers_give_the_plain_gradients(monkeypatch):
     gradients = []
     for threshold in (0, 2**62):
         monkeypatch.setattr(networks, "SMALL_PRODUCT", threshold)
-        monkeypatch.setattr("elasticrl.models.dense.SMALL_PRODUCT", threshold)
+        monkeypatch.setattr("elasticrl.models.fast.dense.SMALL_PRODUCT", threshold)
         model, config = small_model(INPUTS["both"])
         losses(model, config, played(model, INPUTS["both"])[1])[0]["total_loss"].mean().backward()
         gradients.append([each.grad for each in model.parameters() if each.requires_grad])

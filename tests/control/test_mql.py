@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from elasticrl import cli
+from elasticrl.checkpoint.format import read_checkpoint
 from elasticrl.control.config import AdaptationConfig
 from elasticrl.control.episodes import Episode, as_replay, play
 from elasticrl.control.mql import Adaptation, read_replays
 from elasticrl.control.propensity import Propensity, effective_sample_size
 from elasticrl.control.trajectories import plot_trajectories
 from elasticrl.saved import load_agent
-from elasticrl.weights import read_checkpoint
 from tests.control.helpers import TINY
 
 BRIEFLY = ("--new-updates", "3", "--old-updates", "3", "--eval-episodes", "2", "--episodes", "2")

@@ -6,8 +6,8 @@ import statistics
 
 import pytest
 
+from elasticrl.checkpoint.format import read_checkpoint
 from elasticrl.saved import load_agent
-from elasticrl.weights import read_checkpoint
 from tests.integration.lab import assert_agreement
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]

@@ -33,7 +33,7 @@ def reader(lab, request):
     for name in ("examples", "tools"):
         (lab.folder / name).symlink_to(ROOT / name)
     yield reader
-    assert reader.unread == [] or reader.unread == Reader(lab, reader.page).unread  # if skipped
+    assert reader.unread == []
 
 
 def record_games(reader, folder):
@@ -49,7 +49,12 @@ def test_every_page_with_commands_has_a_test():
 def test_readme(reader, lab):
     (lab.folder / ".venv").symlink_to(sys.prefix)
     shutil.copy(ROOT / "Makefile", lab.folder)
-    assert "To train NetHack" in reader.run("make train", "--old-file=.venv/runtime.done")
+    said = reader.run("make train", "--old-file=.venv/runtime.done STEPS=2000 GAMES=2")
+    assert len(re.findall("^Score +[0-9]", said, re.MULTILINE)) == 2
+    assert "To go on" in said
+    (lab.folder / "agents").symlink_to(ROOT / "agents")
+    assert "Deaths: " in reader.run("elasticrl eval", "-n 2")
+    assert "Finished" in reader.run("elasticrl train", "total_steps=2000")
     assert "Finished" in reader.run("python -m elasticrl.experiment", f"{SMALL} total_steps=16")
 
     reader.swaps = {"127.0.0.1:4431": (address := free_address())}
@@ -60,10 +65,16 @@ def test_readme(reader, lab):
     assert all("The same command resumes" in peer.stop() for peer in peers)
 
 
-def test_architecture(reader):
+def test_python(reader):
+    reader.python(0, after="assert 20 <= short.metrics[-1]['global/episodes_done']")
+
+
+def test_extending(reader):
     reader.run("python -m elasticrl.experiment", "seed=1")
     played = reader.shell("elasticrl eval latest --greedy --json -n 30").wait()
     assert json.loads(played)["returns"] == [1.0] * 30
+    assert "Finished" in reader.run("python -m elasticrl.experiment")
+    reader.python(0, after="assert run.model.temperature == 3")
 
 
 def test_configuration(reader):

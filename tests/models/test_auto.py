@@ -7,7 +7,7 @@ from elasticrl.atari.models import ImpalaResNet
 from elasticrl.errors import UserError
 from elasticrl.models.auto import AutoModel
 from elasticrl.models.config import ModelConfig
-from elasticrl.models.native import runs_fast
+from elasticrl.models.fast.native import runs_fast
 from elasticrl.models.nature import is_repetitive
 from elasticrl.models.runner import Runner
 

@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 from elasticrl.models.attention import EpisodicTransformer, PositionCode
 from elasticrl.models.cores import EpisodicLSTM
-from elasticrl.models.native import loops, runs_fast
-from elasticrl.models.paths import PlainPath
-from elasticrl.models.rows import Rows, WindowMemo
+from elasticrl.models.fast.native import loops, runs_fast
+from elasticrl.models.fast.paths import PlainPath
+from elasticrl.models.fast.rows import DistinctRows, WindowMemo
 
 
 @pytest.fixture(autouse=True)
@@ -94,4 +94,4 @@ def test_a_memo_computes_each_distinct_window_once():
 @pytest.mark.parametrize("index", [-1, 2])
 def test_a_row_outside_its_table_is_refused(index):
     with pytest.raises(IndexError):
-        Rows(torch.zeros(2, 3), np.array([index], np.int32)).summed()
+        DistinctRows(torch.zeros(2, 3), np.array([index], np.int32)).summed()

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from elasticrl.models import dense, native
-from elasticrl.models.paths import FastPath
+from elasticrl.models.fast import dense, native
+from elasticrl.models.fast.paths import FastPath
 from elasticrl.nethack.models import MODELS
 from tests.nethack.play import build, frames, in_chunks
 
@@ -95,7 +95,7 @@ def test_acting_and_learning_run_side_by_side():
 
 
 def test_acting_agrees_after_it_forgets_what_it_has_seen(monkeypatch):
-    monkeypatch.setattr("elasticrl.models.paths.REMEMBERED_FRAMES", 7)
+    monkeypatch.setattr("elasticrl.models.fast.paths.REMEMBERED_FRAMES", 7)
     assert_twins_agree(frames())
 
 

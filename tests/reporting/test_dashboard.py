@@ -14,13 +14,13 @@ import pytest
 from elasticrl.reporting.dashboard import layout, live
 from elasticrl.reporting.dashboard.live import Dashboard
 from elasticrl.reporting.dashboard.terminal import is_interactive
-from elasticrl.reporting.sink import Member
+from elasticrl.reporting.sink import PeerStatus
 from elasticrl.reporting.text_log import ScreenHandler, logging_to
 from tests.integration.lab import wait_for
 from tests.reporting.rows import FLAGS, row
 
 log = logging.getLogger("elasticrl.test")
-MEMBERS = [Member("ant", True, 100.0)]
+MEMBERS = [PeerStatus("ant", True, 100.0)]
 
 
 class Screen:

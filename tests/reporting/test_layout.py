@@ -9,7 +9,7 @@ import pytest
 from elasticrl.reporting.dashboard.layout import draw
 from elasticrl.reporting.dashboard.machine import Gpu, Meter, Usage, gpu_busy_share
 from elasticrl.reporting.dashboard.scene import Event, Scene, Trend
-from elasticrl.reporting.sink import Member
+from elasticrl.reporting.sink import PeerStatus
 from elasticrl.reporting.text import compact, printable
 from tests.reporting.rows import FLAGS, life, row
 
@@ -31,7 +31,7 @@ def screen(scene):
 
 def crowded_scene():
     statistics = {f"{kind}{n}": -1.2345e-7 for kind in ("env/depth", "loss") for n in range(30)}
-    members = [Member(f"{ODD_NAME}{n}" * 9, n == 70, 1e9) for n in range(100)]
+    members = [PeerStatus(f"{ODD_NAME}{n}" * 9, n == 70, 1e9) for n in range(100)]
     scene = scene_of(*life(0, 5000, **statistics, **{f"env/{ODD_NAME}": 1}), members=members)
     scene.usage = Usage(127.5, 128, 2**40, Gpu(1.0, 130 * 2**30, 140 * 2**30))
     scene.events.extend(Event(0, logging.WARNING, f"{n} {ODD_NAME}" * 30) for n in range(20))
@@ -40,7 +40,7 @@ def crowded_scene():
 
 def test_it_shows_the_run():
     statistics = {"policy_loss": 0.25, "mean_policy_lag": 1.5, "approx_kl": 0.02, "env/depth": 3}
-    members = [Member("ant", False, 40.0), Member("bee", True, None)]
+    members = [PeerStatus("ant", False, 40.0), PeerStatus("bee", True, None)]
     scene = scene_of(*life(0, 4000, **statistics), row(4100), members=members)
     scene.usage = Usage(1.5, 4, 2**31, Gpu(0.9, 2**33, 80 * 2**30))
     scene.events.append(Event(0, logging.INFO, "bee joined"))

@@ -8,10 +8,10 @@ import yaml
 from safetensors.torch import load_file
 
 import elasticrl
+from elasticrl.checkpoint.format import read_checkpoint, read_weights
 from elasticrl.cli import main
 from elasticrl.errors import UserError
 from elasticrl.saved import load_agent
-from elasticrl.weights import read_checkpoint, read_weights
 from tests.sharing.policies import HERE, PAINTER, evaluated, refusal, untrained
 
 

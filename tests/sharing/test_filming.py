@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
+from elasticrl.atari.family import ATARI_SCREEN
 from elasticrl.errors import RunError, UserError
 from elasticrl.saved import load_agent
 from elasticrl.sharing.filming import film
-from elasticrl.sharing.stages import ATARI_SCREEN, open_stage
+from elasticrl.sharing.stages import open_stage
 from tests.sharing.policies import PAINTER, untrained
 from tests.sharing.test_video import read_gif
 

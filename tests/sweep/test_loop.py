@@ -9,7 +9,7 @@ from elasticrl.errors import RunError, UserError
 from elasticrl.sweep import process
 from elasticrl.sweep.loop import Sweep
 from elasticrl.sweep.plan import Plan, SweepConfig
-from elasticrl.sweep.report import Report
+from elasticrl.sweep.report import SweepReport
 from elasticrl.sweep.study import JOURNAL, open_study, read_trials
 
 SCRIPTED_PEER = ("-S", str(Path(__file__).with_name("scripted_peer.py")))
@@ -42,7 +42,7 @@ def sweep(folder, *script, stop=None, **keys):
     assert finished == (stop is None)
     lives = [int(each.name) for each in folder.glob("*/peers/*")]
     assert not [child for child in psutil.Process().children() if child.pid in lives]
-    return Report(plan, folder, read_trials(plan, folder)).outcomes
+    return SweepReport(plan, folder, read_trials(plan, folder)).outcomes
 
 
 def states(outcomes):

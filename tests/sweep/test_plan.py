@@ -6,7 +6,7 @@ import pytest
 from elasticrl.config import load_config
 from elasticrl.errors import UserError
 from elasticrl.sweep.plan import read_plan
-from elasticrl.sweep.report import Outcome, Report
+from elasticrl.sweep.report import Outcome, SweepReport
 from elasticrl.sweep.space import Choices, Range
 from tests.integration.lab import ROOT
 
@@ -87,7 +87,7 @@ def test_the_printed_command_gives_back_every_value(tmp_path):
     values = {f"env.kwargs.k{index}": value for index, value in enumerate(awkward)}
     best = Outcome(4, "complete", 1, 1, 1, values, None, "")
 
-    words = shlex.split(Report(plan, Path("my sweep"), []).command(best))
+    words = shlex.split(SweepReport(plan, Path("my sweep"), []).command(best))
     assert words[:4] == ["elasticrl", "train", f"--config-path={configs}", "--config-name=debug"]
     config = load_config("debug", str(configs), words[4:])
     assert list(config.env.kwargs.values()) == [[1, {"a": "b c"}], *awkward]

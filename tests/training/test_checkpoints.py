@@ -9,10 +9,10 @@ import threading
 import pytest
 import torch
 
-from elasticrl import launch
+from elasticrl.checkpoint import folder as checkpoints
+from elasticrl.checkpoint.format import read_checkpoint
 from elasticrl.errors import UserError
-from elasticrl.training import checkpoints
-from elasticrl.weights import read_checkpoint
+from elasticrl.training import launch
 from tests.shared_data import reference
 
 OFTEN = ("checkpoint_interval=1e-6", "checkpoint_history_interval=1e-9", "total_steps=320")
@@ -183,7 +183,7 @@ def test_another_run_in_the_same_folder_is_not_overwritten(solo, monkeypatch):
 def test_a_run_that_came_and_went_while_a_peer_was_starting_is_resumed(solo, monkeypatch):
     solo.train("total_steps=320")
     answers = iter([None, checkpoints.load_newest(solo.savedir)])
-    monkeypatch.setattr(checkpoints, "load_newest", lambda _: next(answers))
+    monkeypatch.setattr("elasticrl.training.launch.load_newest", lambda _: next(answers))
     assert solo.train("total_steps=352")[-1]["local/env_train_steps"] == 32
 
 

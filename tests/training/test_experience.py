@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from elasticrl import EnvPool
-from elasticrl.assembly import assemble
 from elasticrl.config import load_config
 from elasticrl.training.actor import Actor
+from elasticrl.training.assembly import assemble
 
 SIZES = ("actor_batch_size=3", "num_actor_batches=2", "batch_size=4", "unroll_length=4")
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
+from elasticrl.config.peer import PeerConfig
 from elasticrl.errors import UserError
-from elasticrl.training.config import PeerConfig
 from elasticrl.training.resources import CorePlan, plan_cores
 
 

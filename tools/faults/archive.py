@@ -6,15 +6,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from elasticrl.assembly import assemble
+from elasticrl.checkpoint.format import Checkpoint, progress_of, read_checkpoint
 from elasticrl.cluster.averaging.weights import Weights
 from elasticrl.cluster.progress import Progress
-from elasticrl.errors import UserError
+from elasticrl.errors import DamagedCheckpoint, UserError
 from elasticrl.files import CHECKPOINT
 from elasticrl.saved import config_of
 from elasticrl.stats import TOTALS
-from elasticrl.training.replica import progress_of
-from elasticrl.weights import Checkpoint, DamagedCheckpoint, read_checkpoint
+from elasticrl.training.assembly import assemble
 
 from . import Violation, require
 from .ledger import Ledger

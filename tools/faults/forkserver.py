@@ -17,7 +17,7 @@ import time
 from elasticrl.signals import LEAVE_SIGNALS
 
 PR_SET_PDEATHSIG = 1
-HEAVY_MODULES = ("elasticrl.launch", "elasticrl.cli.peer", "elasticrl.cli.broker")
+HEAVY_MODULES = ("elasticrl.training.launch", "elasticrl.cli.peer", "elasticrl.cli.broker")
 
 
 def serve() -> dict | None:

@@ -57,7 +57,7 @@ class NetHackEncoder(Encoder):
     """Plain CDGPT5 up to its core. The LSTM and the heads are Sample Factory's own."""
 
     def __init__(self, job: Job, cfg, observations: gym.spaces.Dict) -> None:
-        from elasticrl.models.paths import PlainPath
+        from elasticrl.models.fast.paths import PlainPath
         from elasticrl.nethack.models.base import EncodingModel
 
         super().__init__(cfg)

@@ -31,7 +31,7 @@ class Snapshot(NamedTuple):
 
 
 class Inbox:
-    """Guarded by the replica's lock.
+    """Guarded by the averager's lock.
 
     A peer that lacks the group's state *follows*: it keeps the group's updates, so that a snapshot
     of any version since then brings it up to date, and no one has to wait for it.

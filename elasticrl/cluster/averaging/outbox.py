@@ -23,7 +23,7 @@ class Parcel:
 
 
 class Outbox:
-    """Guarded by the replica's lock."""
+    """Guarded by the averager's lock."""
 
     def __init__(self, gradients: Gradients) -> None:
         self._gradients = gradients

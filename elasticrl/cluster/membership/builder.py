@@ -9,7 +9,7 @@ from elasticrl.cluster.net.threads import spawn
 from elasticrl.cluster.net.transport import LinkError, Mesh, Store, probe
 
 
-class Builder:
+class MeshBuilder:
     """Builds a view's mesh. Soon either `ready` is true or `failure()` says why not."""
 
     def __init__(self, view: View, board: Board) -> None:

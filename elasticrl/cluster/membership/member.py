@@ -12,13 +12,13 @@ from elasticrl.cluster.config import ClusterConfig
 from elasticrl.cluster.membership import rules
 from elasticrl.cluster.membership.board import Board, open_store
 from elasticrl.cluster.membership.broker_link import BrokerLink
-from elasticrl.cluster.membership.builder import Builder
+from elasticrl.cluster.membership.builder import MeshBuilder
 from elasticrl.cluster.membership.epoch import TICK, Epoch, Rest, Service
 from elasticrl.cluster.membership.matchmaker import Matchmaker
 from elasticrl.cluster.membership.notices import Card, Notice, Phase, View
-from elasticrl.cluster.membership.pulse import Pulse
 from elasticrl.cluster.membership.recovery import Recovery
 from elasticrl.cluster.membership.rules import Move, Status
+from elasticrl.cluster.membership.shared_state import SharedState
 from elasticrl.cluster.net.signing import Signer
 from elasticrl.cluster.net.transport import LinkError, Mesh
 from elasticrl.cluster.rpc import Rpc
@@ -32,7 +32,7 @@ class _Finished(Exception):
 
 
 class Member:
-    """Runs on its own thread, and hears from the main loop through `pulse`."""
+    """Runs on its own thread, and hears from the main loop through `shared`."""
 
     _board: Board
     _matchmaker: Matchmaker
@@ -43,15 +43,15 @@ class Member:
         rpc: Rpc,
         config: ClusterConfig,
         signer: Signer,
-        pulse: Pulse,
+        shared: SharedState,
         services: Sequence[Service],
         describe: Callable[[], dict[str, Any]],
     ) -> None:
         self._rpc, self._config, self._signer = rpc, config, signer
-        self._pulse, self._bell = pulse, pulse.bell
+        self._shared, self._bell = shared, shared.bell
         self._services, self._describe = services, describe
         self._plan: View | None = None
-        self._builder: Builder | None = None
+        self._builder: MeshBuilder | None = None
         self._table: list[Status] = []
 
     def run(self, group: str, sort_order: int, terms: Mapping[str, Any]) -> None:
@@ -66,11 +66,11 @@ class Member:
         except _Finished:
             pass
         except Exception as error:
-            self._pulse.error = error
+            self._shared.error = error
         finally:
             for service in self._services:
                 service.enter(None, 0)
-            self._pulse.finish()
+            self._shared.finish()
 
     def _open(
         self, stack: contextlib.ExitStack, group: str, sort_order: int, terms: Mapping[str, Any]
@@ -79,7 +79,7 @@ class Member:
         broker = BrokerLink(self._rpc, self._signer, config.peer_timeout, nudge)
         stack.callback(broker.close)
         while (host := broker.own_host(config.connect_timeout)) is None:
-            if self._pulse.leave_by < math.inf:
+            if self._shared.leave_by < math.inf:
                 raise _Finished
             self._pause(TICK)
         store = open_store(config.advertise_host or host)
@@ -105,14 +105,14 @@ class Member:
         if board.notice.is_outside and self._seek():
             return
 
-        stalled = epoch.mesh is not None and self._pulse.away() > self._config.stall_timeout
-        leaving = stalled or self._pulse.is_leaving()
+        stalled = epoch.mesh is not None and self._shared.away() > self._config.stall_timeout
+        leaving = stalled or self._shared.is_leaving()
         proposal = self._propose() if epoch.rank == 0 else None
         if epoch.rank != 0:
             board.watch((), TICK)
         failure = builder.failure() if builder else None
         status = Status(leaving, proposal, bool(builder and builder.ready), failure)
-        going = stalled or self._pulse.leave_by < math.inf
+        going = stalled or self._shared.leave_by < math.inf
         rows = epoch.exchange([status, *(service.report(going) for service in services)])
         if epoch.mesh is not None:
             if not board.notice.since:
@@ -124,12 +124,12 @@ class Member:
 
     def _seek(self) -> bool:
         """Outside the group: wait out a stall, or found the group. True if it did either."""
-        if self._board.notice.phase is Phase.STALLED and self._pulse.leave_by == math.inf:
-            if self._pulse.away() < self._config.stall_timeout:
+        if self._board.notice.phase is Phase.STALLED and self._shared.leave_by == math.inf:
+            if self._shared.away() < self._config.stall_timeout:
                 logger.info("The main loop moves again; rejoining")
                 self._enter(None)
             return True
-        if self._plan is None and self._pulse.leave_by == math.inf:
+        if self._plan is None and self._shared.leave_by == math.inf:
             self._matchmaker.survey()
             if self._matchmaker.may_found():
                 self._enter(View(create_uid(), (self._board.card,)))
@@ -146,7 +146,7 @@ class Member:
             if self._builder and (reason := self._matchmaker.withdrawn(self._plan)):
                 self._builder.abandon(reason)
             return None
-        if self._pulse.leave_by < math.inf:
+        if self._shared.leave_by < math.inf:
             return None
         self._matchmaker.survey()
         return self._matchmaker.next_plan()
@@ -178,14 +178,14 @@ class Member:
         self._board.post(plan=plan)
         self._plan = plan
         self._builder = (
-            Builder(plan, self._board) if plan and plan.has(self._board.card.id) else None
+            MeshBuilder(plan, self._board) if plan and plan.has(self._board.card.id) else None
         )
         if self._builder is not None and self._builder.ready:
             self._bell.nudge()
 
     def _depart(self) -> None:
-        if self._pulse.leave_by < math.inf:
-            self._pulse.left_in_order = self._epoch.mesh is not None
+        if self._shared.leave_by < math.inf:
+            self._shared.left_in_order = self._epoch.mesh is not None
             raise _Finished
         logger.warning(
             "Left the group: the main loop has not called update() for %g s (stall_timeout)",
@@ -197,7 +197,7 @@ class Member:
     def _recover(self, error: LinkError) -> None:
         logger.debug("The epoch failed: %s", error)
         failed = self._epoch
-        if self._pulse.leave_by < math.inf:
+        if self._shared.leave_by < math.inf:
             raise _Finished
         self._hang_up()
         if not self._board.notice.since:  # The others never took it in.
@@ -211,7 +211,7 @@ class Member:
     def _enter(self, view: View | None, mesh: Mesh | None = None) -> None:
         """Begin an epoch. With no view, be a party of one that does not train."""
         board, old = self._board, self._board.notice.view
-        before = self._pulse.view
+        before = self._shared.view
         if hasattr(self, "_epoch"):
             self._epoch.close()
         if self._builder is not None:
@@ -234,7 +234,7 @@ class Member:
             sys.setswitchinterval(min(sys.getswitchinterval(), 0.0005))
         for service in self._services:
             service.enter(view, self._epoch.rank)
-        self._pulse.show(view)
+        self._shared.show(view)
         if view is not None:
             _log_arrivals(before, view, board.notice.group)
 
@@ -248,7 +248,7 @@ class Member:
         self._check()
 
     def _check(self) -> None:
-        if time.monotonic() > self._pulse.leave_by:
+        if time.monotonic() > self._shared.leave_by:
             raise _Finished
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from elasticrl.cluster.address import format_address
 from elasticrl.cluster.membership import rules
 from elasticrl.cluster.membership.board import Board
-from elasticrl.cluster.membership.builder import Builder
+from elasticrl.cluster.membership.builder import MeshBuilder
 from elasticrl.cluster.membership.notices import Card, Notice, Phase, View
 from elasticrl.cluster.membership.rules import Presence
 from elasticrl.cluster.net.transport import Mesh
@@ -83,10 +83,10 @@ class Recovery:
         overdue = now > max(self._last_heard + timeout, self._began + _GRACE)
         return rules.presence(self._board.card.id, notice, self._tried, overdue), notice
 
-    def _connect(self, view: View) -> Builder:
+    def _connect(self, view: View) -> MeshBuilder:
         self._tried.add(view.id)
         self._board.post(phase=Phase.REBUILDING, view=view, reach=None)
-        builder = Builder(view, self._board)
+        builder = MeshBuilder(view, self._board)
         try:
             while not builder.ready and not builder.failure():
                 self._pause(0.02)

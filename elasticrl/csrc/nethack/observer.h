@@ -244,7 +244,7 @@ class Observer {
       const Cell& ahead = cell(game.hero + STEPS[direction]);
       const bool walkable =
           (ahead.terrain > LIQUID || (ahead.terrain == UNSEEN && condition & BLIND)) &&
-                            !game.level->door_is_in_the_way(game.hero, direction);
+          !game.level->door_is_in_the_way(game.hero, direction);
       can[MOVE + direction] = walkable || ahead.shown > PET;
       can[RUN + direction] = walkable && ahead.shown < PET && ahead.terrain != CLOSED_DOOR;
       can[ANY_KICK] |= can[KICK + direction] = ahead.terrain == CLOSED_DOOR;

@@ -3,19 +3,23 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 
+from elasticrl.algorithms.addons import Addon
 from elasticrl.algorithms.contract import Loss
+from elasticrl.errors import UserError
 from elasticrl.models.contract import State, Tensors
-from elasticrl.models.runner import Runner
 from elasticrl.nest import map_leaves
+from elasticrl.nethack.actions import actions_of
 from elasticrl.nethack.cloning import losses
 from elasticrl.nethack.cloning.config import CloningConfig
-from elasticrl.nethack.dataset import DatasetConfig, GameStream
+from elasticrl.nethack.config import TASK_NAMES
+from elasticrl.nethack.dataset import GameStream, select_games
 from elasticrl.nethack.dataset.catalog import Game
-from elasticrl.nethack.dataset.selection import Selection
 
 MOST_CLASSES = 256
 #: The output that predicts each kind of label.
@@ -30,30 +34,35 @@ class Reader:
     state: State
 
 
-class Demonstrations:
-    def __init__(
-        self,
-        runner: Runner,
-        games: Selection,
-        keys: Sequence[int],
-        dataset: DatasetConfig,
-        config: CloningConfig,
-        micro_batch_size: int | None,
-    ) -> None:
-        self.frames_per_batch = dataset.ttyrec_batch_size * dataset.ttyrec_unroll_length
-        self._runner = runner
-        self._games = games
-        self._keys = keys
-        self._dataset = dataset
+class Demonstrations(Addon):
+    Settings = CloningConfig
+
+    def __init__(self, observations: spaces.Dict, actions: spaces.Space, config: Any) -> None:
+        super().__init__()
+        if config.env.name not in TASK_NAMES:
+            raise UserError(
+                "Cloning reads NetHack games: use a NetHack task, or supervised_loss=0."
+            )
+        if missing := [key for key in observations if not key.startswith("tty_")]:
+            raise UserError(
+                f"model={config.model} reads {', '.join(missing)}, which recorded games do not "
+                "hold. Use one of NetHack's models, or supervised_loss=0."
+            )
+        if not config.supervised_loss:
+            raise UserError("Cloning learns nothing with supervised_loss=0: set it to 1.")
+        self.frames_per_batch = config.ttyrec_batch_size * config.ttyrec_unroll_length
+        self._games = select_games(config, config.character)
+        known = actions_of(config.env.name, config.env.kwargs, repaired=False)
+        self._keys = [action.keys[0] for action in known]
         self._config = config
-        self._micro_batch_size = micro_batch_size or dataset.ttyrec_batch_size
+        self._micro_batch_size = config.micro_batch_size or config.ttyrec_batch_size
         self._readers: deque[Reader] = deque()
         self._held_out: Reader | None = None
         self._batches = 0
         self._label_counts = {kind: np.zeros(MOST_CLASSES) for kind, _ in PREDICTIONS}
 
     def start(self, seed: list[int]) -> None:
-        streams = self._dataset.ttyrec_envpool_size
+        streams = self._config.ttyrec_envpool_size
         for index in range(streams):
             self._readers.append(self._reader(self._games.train, [*seed, index]))
         if self._games.held_out:
@@ -62,7 +71,7 @@ class Demonstrations:
     def ready(self) -> bool:
         return self._readers[0].stream.ready()
 
-    def losses(self) -> Iterator[Loss]:
+    def own_losses(self) -> Iterator[Loss]:
         """Of the next stream's next batch, a micro-batch at a time."""
         reader, config = self._readers[0], self._config
         self._readers.rotate(-1)
@@ -90,7 +99,7 @@ class Demonstrations:
             reader.stream.close()
 
     def _reader(self, games: Sequence[Game], seed: list[int]) -> Reader:
-        dataset = self._dataset
+        dataset = self._config
         stream = GameStream(
             games,
             batch_size=dataset.ttyrec_batch_size,
@@ -100,7 +109,7 @@ class Demonstrations:
             threads=max(1, dataset.ttyrec_cpus // dataset.ttyrec_envpool_size),
             warmup=dataset.dataset_warmup,
         )
-        return Reader(stream, self._runner.model.initial_state(dataset.ttyrec_batch_size))
+        return Reader(stream, self.runner.model.initial_state(dataset.ttyrec_batch_size))
 
     def _next_batch(self, reader: Reader) -> dict[str, np.ndarray]:
         batch = reader.stream.get()
@@ -116,11 +125,11 @@ class Demonstrations:
         self, reader: Reader, batch: dict[str, np.ndarray]
     ) -> Iterator[tuple[Tensors, Tensors]]:
         """Each micro-batch with the model's outputs. The reader's state moves on at the end."""
-        tensors, states = map_leaves(self._runner.upload, batch), []
-        for start in range(0, self._dataset.ttyrec_batch_size, self._micro_batch_size):
+        tensors, states = map_leaves(self.runner.upload, batch), []
+        for start in range(0, self._config.ttyrec_batch_size, self._micro_batch_size):
             columns = slice(start, start + self._micro_batch_size)
             part, state = map_leaves(lambda x, at=columns: x[:, at], (tensors, reader.state))
-            outputs, state = self._runner.forward(part, state)
+            outputs, state = self.runner.forward(part, state)
             states.append(map_leaves(torch.Tensor.detach, state))
             yield part, outputs
         reader.state = map_leaves(lambda *parts: torch.cat(parts, 1), *states)

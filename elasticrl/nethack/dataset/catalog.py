@@ -9,7 +9,7 @@ from typing import Any
 from elasticrl.nethack.dataset.folder import File, Problem, list_folder, unreadable
 from elasticrl.nethack.dataset.index import Blob, Entry, Index, Reader
 from elasticrl.nethack.dataset.ttyrec import scan_file
-from elasticrl.nethack.dataset.xlogfile import Outcome, read_xlogfile
+from elasticrl.nethack.dataset.xlogfile import GameOutcome, read_xlogfile
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class Catalog:
         self.problems = listing.problems
         self._index = Index(self.root, index_location, threads)
         self._gameids = {file.name: gameid for gameid, file in enumerate(self.ttyrecs, 1)}
-        self._outcomes: dict[str, Outcome] = {}
+        self._outcomes: dict[str, GameOutcome] = {}
         for file, entry in self._look_up(listing.xlogfiles, _read_xlogfile):
             self._add_outcomes(file, entry.facts["outcomes"], expect_all=path == self.root)
 
@@ -81,7 +81,7 @@ class Catalog:
         outcome = self._outcomes.get(file.name)
         if outcome is None:
             self._note(file, "has no xlogfile line; its character and score come from the ttyrec")
-            outcome = Outcome(character=None, score=None, turns=None, death=None)
+            outcome = GameOutcome(character=None, score=None, turns=None, death=None)
         return Game(
             gameid=self._gameids[file.name],
             root=self.root,
@@ -96,7 +96,9 @@ class Catalog:
             death=outcome["death"],
         )
 
-    def _add_outcomes(self, xlogfile: File, outcomes: dict[str, Outcome], expect_all: bool) -> None:
+    def _add_outcomes(
+        self, xlogfile: File, outcomes: dict[str, GameOutcome], expect_all: bool
+    ) -> None:
         for ttyrec, outcome in outcomes.items():
             name = posixpath.join(posixpath.dirname(xlogfile.name), posixpath.basename(ttyrec))
             if name in self._gameids:

@@ -3,15 +3,18 @@
 from dataclasses import dataclass
 
 from elasticrl.errors import UserError, require_positive
+from elasticrl.settings import LOCAL, setting
 
 
 @dataclass
 class DatasetConfig:
+    default_role = LOCAL
+
     #: The name under which the index remembers `dataset_path`.
-    dataset: str = "hihack"
+    dataset: str = setting("hihack", export=True)
     #: A folder of ttyrec files, at any depth. If null, the folder last indexed under the name
     #: `dataset`, or the one that an NLE or hihack database at `db_filename` gives for that name.
-    dataset_path: str | None = None
+    dataset_path: str | None = setting(None, path=True)
     #: The index is kept in the folder `<db_filename>.index`. The file itself is never written.
     db_filename: str = "hihack.db"
     #: Use only this many games, held-out ones included. A larger number keeps those of a smaller.

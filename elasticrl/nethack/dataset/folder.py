@@ -32,7 +32,7 @@ class File(NamedTuple):
 
 
 @dataclass
-class Listing:
+class FolderContents:
     root: Path
     ttyrecs: list[File] = field(default_factory=list)
     xlogfiles: list[File] = field(default_factory=list)
@@ -58,15 +58,15 @@ def ttyrec_version(name: str) -> str | None:
     return (found[1] or "1") if found else None
 
 
-def list_folder(path: Path, skip: Path | None = None) -> Listing:
+def list_folder(path: Path, skip: Path | None = None) -> FolderContents:
     """Everything under `path` but the folder `skip`, following links. `path` may be one game."""
     try:
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):
-            listing = Listing(path)
+            listing = FolderContents(path)
             _walk(listing, skip)
         else:
-            listing = Listing(path.parent)
+            listing = FolderContents(path.parent)
             _add_file(listing, path, status)
             for xlogfile in path.parent.glob("*xlogfile"):
                 _add_file(listing, xlogfile, xlogfile.stat())
@@ -79,7 +79,7 @@ def list_folder(path: Path, skip: Path | None = None) -> Listing:
     return listing
 
 
-def _walk(listing: Listing, skip: Path | None) -> None:
+def _walk(listing: FolderContents, skip: Path | None) -> None:
     seen: dict[tuple[int, int], Path] = {}
     # Links wait until the rest is done, so that a folder keeps its real name.
     pending: list[Path] = [listing.root]
@@ -102,7 +102,7 @@ def _walk(listing: Listing, skip: Path | None) -> None:
             listing.problems.append(unreadable(path, error))
 
 
-def _add_file(listing: Listing, path: Path, status: os.stat_result) -> None:
+def _add_file(listing: FolderContents, path: Path, status: os.stat_result) -> None:
     file = File(path.relative_to(listing.root).as_posix(), status.st_size, status.st_mtime_ns)
     version = ttyrec_version(path.name)
     if not stat.S_ISREG(status.st_mode):

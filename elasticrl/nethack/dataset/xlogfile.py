@@ -8,7 +8,7 @@ TRAIT_FIELDS = ("role", "race", "align", "gender")
 _MAX_LINE_BYTES = 1 << 16
 
 
-class Outcome(TypedDict):
+class GameOutcome(TypedDict):
     character: str | None
     score: int | None
     turns: int | None
@@ -17,12 +17,12 @@ class Outcome(TypedDict):
 
 class Xlog(TypedDict):
     #: By the name of the game's ttyrec file.
-    outcomes: dict[str, Outcome]
+    outcomes: dict[str, GameOutcome]
     problems: list[str]
 
 
 def read_xlogfile(path: Path) -> Xlog:
-    outcomes: dict[str, Outcome] = {}
+    outcomes: dict[str, GameOutcome] = {}
     lines = nameless = 0
     with path.open("rb") as file:
         while raw := file.readline(_MAX_LINE_BYTES):
@@ -43,9 +43,9 @@ def read_xlogfile(path: Path) -> Xlog:
     return Xlog(outcomes=outcomes, problems=problems)
 
 
-def _outcome(fields: dict[str, str]) -> Outcome:
+def _outcome(fields: dict[str, str]) -> GameOutcome:
     traits = [fields.get(key, "").lower() for key in TRAIT_FIELDS]
-    return Outcome(
+    return GameOutcome(
         character="-".join(filter(None, traits)) if all(traits[:2]) else None,
         score=_integer(fields.get("points", "")),
         turns=_integer(fields.get("turns", "")),

@@ -11,9 +11,9 @@ from torch.nn import functional
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Model, Policy, State, Tensors
 from elasticrl.models.cores import EpisodicLSTM
-from elasticrl.models.native import runs_fast
-from elasticrl.models.paths import FastPath, PlainPath
-from elasticrl.models.rows import Rows
+from elasticrl.models.fast.native import runs_fast
+from elasticrl.models.fast.paths import FastPath, PlainPath
+from elasticrl.models.fast.rows import DistinctRows
 from elasticrl.nethack.config import NetHackConfig
 from elasticrl.nethack.models.encoders import (
     BottomLinesEncoder,
@@ -30,6 +30,7 @@ ENCODER_WIDTHS = (TopLineEncoder.width, BottomLinesEncoder.width, ScreenEncoder.
 class NetHackModel(Model):
     """A model of the terminal. Subclasses write `run`, on whichever path they are given."""
 
+    Settings = NetHackConfig
     observation_keys: tuple[str, ...] = ("tty_chars", "tty_colors", "tty_cursor")
 
     def __init__(self, observations: spaces.Dict, actions: spaces.Space, config: Any) -> None:
@@ -138,7 +139,9 @@ class EncodingModel(NetHackModel):
         projections, action_table = path.once((core, "input"), split_projection)
         parts = self._encode(inputs, path, "", projections)
         if self.action_width:
-            parts.append(Rows(action_table, inputs["prev_action"].numpy().astype(np.int32).ravel()))
+            parts.append(
+                DistinctRows(action_table, inputs["prev_action"].numpy().astype(np.int32).ravel())
+            )
         return core.unroll_projected(parts, inputs["done"], state, path)
 
     def _encoders(self, suffix: str) -> list[Any]:
@@ -146,12 +149,12 @@ class EncodingModel(NetHackModel):
 
     def _encode(
         self, inputs: Tensors, path: FastPath, suffix: str, then: list[Layer]
-    ) -> list[Rows]:
+    ) -> list[DistinctRows]:
         top, bottom, screen = self._encoders(suffix)
         message, status = _text(inputs)
         atlas = self.screen.atlas
         if "screen_image" in inputs or atlas.shape[-1] != screen.tile_size:
-            seen = Rows.of(then[2](screen(self.screen.image(inputs))))
+            seen = DistinctRows.of(then[2](screen(self.screen.image(inputs))))
         else:
             seen = screen.rows(self.screen.tiles(inputs), atlas, path, then[2])
         return [top.rows(message, path, then[0]), bottom.rows(status, path, then[1]), seen]

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from elasticrl.models.paths import FastPath
-from elasticrl.models.rows import Rows
+from elasticrl.models.fast.paths import FastPath
+from elasticrl.models.fast.rows import DistinctRows
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -47,7 +47,7 @@ class TopLineEncoder(nn.Module):
         total = functional.embedding_bag(columns, weight.t().contiguous(), mode="sum")
         return self.msg_fwd[1:](total + bias)
 
-    def rows(self, line: Tensor, path: FastPath, then: Layer) -> Rows:
+    def rows(self, line: Tensor, path: FastPath, then: Layer) -> DistinctRows:
         (weight, bias), rest = path.once(
             self, lambda: (tuple(self.msg_fwd[0].parameters()), self.msg_fwd[2:])
         )
@@ -58,7 +58,7 @@ class TopLineEncoder(nn.Module):
         def encode(lines: np.ndarray) -> Tensor:
             columns = (lines + np.arange(0, 80 * 256, 256, dtype=np.int32)).reshape(-1, 1)
             table, index = path.distinct((self, "columns"), columns, read_columns)
-            total = Rows(table, index.reshape(lines.shape)).summed()
+            total = DistinctRows(table, index.reshape(lines.shape)).summed()
             return then(path.mlp(rest, functional.elu(total + bias)))
 
         return path.distinct(self, line.numpy(), encode)
@@ -77,11 +77,11 @@ class BottomLinesEncoder(nn.Module):
     def forward(self, lines: Tensor) -> Tensor:
         return self.fwd_net(self.conv_net(self._channels(lines)).flatten(1))
 
-    def rows(self, lines: Tensor, path: FastPath, then: Layer) -> Rows:
+    def rows(self, lines: Tensor, path: FastPath, then: Layer) -> DistinctRows:
         byte_channels = path.once(self, lambda: self._channels(torch.arange(256)))
 
         def encode(distinct: np.ndarray) -> Tensor:
-            maps = Rows(byte_channels, distinct[:, None])
+            maps = DistinctRows(byte_channels, distinct[:, None])
             for layer, stride in ((self.conv_net[0], 4), (self.conv_net[2], 1)):
                 maps = path.convolve(layer, maps, partial(_kernel, layer), stride)
             return then(_flattened_mlp(self.fwd_net, maps, path))
@@ -119,13 +119,13 @@ class ScreenEncoder(nn.Module):
         scaled = image.to(next(self.parameters()).dtype) / 255
         return self.fc_head(self.conv_head(scaled).flatten(1))
 
-    def rows(self, tiles: Tensor, atlas: Tensor, path: FastPath, then: Layer) -> Rows:
+    def rows(self, tiles: Tensor, atlas: Tensor, path: FastPath, then: Layer) -> DistinctRows:
         """From each cell's tile, `[N, rows, columns]`, without building the image."""
         height, width = (4 * side + 13 for side in self._map)  # No other cell reaches the output.
         pixels = path.once(self, lambda: atlas.flatten(0, 1).flatten(1) / 255)
 
         def encode(screens: np.ndarray) -> Tensor:
-            maps = Rows(pixels, screens.reshape(-1, height, width))
+            maps = DistinctRows(pixels, screens.reshape(-1, height, width))
             first, *others = list(self.conv_head)[::2]
             maps = path.convolve(first, maps, partial(_kernel_over_tiles, first), 1)
             for layer, (*_, stride) in zip(others, CONVOLUTIONS[1:], strict=True):
@@ -151,7 +151,7 @@ def _kernel_over_tiles(layer: nn.Module) -> tuple[Tensor, Tensor]:
     return padded.permute(0, 1, 3, 5, 2, 4).flatten(1, 3), bias
 
 
-def _flattened_mlp(layers: nn.Sequential, maps: Rows, path: FastPath) -> Tensor:
+def _flattened_mlp(layers: nn.Sequential, maps: DistinctRows, path: FastPath) -> Tensor:
     """`layers` on each map flattened channel first, as torch's convolutions leave it."""
     by_position = maps.joined().view(len(maps.index), -1, maps.table.shape[1])
     return path.mlp(layers, by_position.transpose(1, 2).flatten(1))

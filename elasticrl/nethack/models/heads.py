@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from elasticrl.models.contract import Tensors
-from elasticrl.models.paths import PlainPath
+from elasticrl.models.fast.paths import PlainPath
 
 
 def mlp(*widths: int) -> nn.Sequential:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from elasticrl.models.contract import State, Tensors
 from elasticrl.models.cores import EpisodicLSTM
-from elasticrl.models.paths import PlainPath
+from elasticrl.models.fast.paths import PlainPath
 from elasticrl.nethack.models import heads
 from elasticrl.nethack.models.base import EncodingModel
 

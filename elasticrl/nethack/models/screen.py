@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Tensors
-from elasticrl.models.native import loops
+from elasticrl.models.fast.native import loops
 from elasticrl.nethack import glyphs
 from elasticrl.nethack.config import NetHackConfig
 

@@ -10,10 +10,11 @@ from torch.nn import functional
 
 from elasticrl.models.contract import Model, State, Tensors
 from elasticrl.models.cores import EpisodicLSTM
+from elasticrl.models.fast.native import runs_fast
+from elasticrl.models.fast.rows import DistinctRows
 from elasticrl.models.initial import orthogonal
-from elasticrl.models.native import runs_fast
-from elasticrl.models.rows import Rows
 from elasticrl.nethack.actions import Intent, actions_of
+from elasticrl.nethack.config import NetHackConfig
 
 DIRECTION_WIDTH = 32
 #: Moving, running and kicking.
@@ -38,13 +39,14 @@ class Fields(nn.Module):
     def forward(self, values: Tensor, fast: bool) -> Tensor:
         rows = values.reshape(-1, len(self.offsets)) + self.offsets
         if fast:
-            return Rows(self.table, rows.int().numpy()).summed() * self.scale
+            return DistinctRows(self.table, rows.int().numpy()).summed() * self.scale
         return functional.embedding_bag(rows, self.table, mode="sum") * self.scale
 
 
 class Symbolic(Model):
     """One network scores all eight directions, so what it learns of one holds for the others."""
 
+    Settings = NetHackConfig
     observation_keys = ("crop", "directions", "status", "words", "inventory")
     directed: Tensor
 

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from rich.text import Text
 
 from elasticrl.reporting.dashboard.scene import Event, Scene
-from elasticrl.reporting.sink import STEPS, Member
+from elasticrl.reporting.sink import STEPS, PeerStatus
 from elasticrl.reporting.text import compact, duration, printable
 from elasticrl.stats import STANDARD
 
@@ -135,7 +135,7 @@ def _phases(scene: Scene, width: int) -> Lines:
 def _peers(scene: Scene, width: int, rows: int) -> Lines:
     own_name = scene.flags["local_name"]
 
-    def line(member: Member) -> Text:
+    def line(member: PeerStatus) -> Text:
         roles = ["leader"] * member.is_leader + ["this peer"] * (member.name == own_name)
         rate = "" if member.rate is None else f"{member.rate:,.0f} steps/s"
         return _pair(Text(printable(member.name)), f"{', '.join(roles)} {rate:>15}", width)

@@ -13,7 +13,7 @@ from elasticrl.reporting import console as progress_lines
 from elasticrl.reporting.dashboard.machine import Meter
 from elasticrl.reporting.dashboard.scene import MOST_EVENTS, Event, Scene
 from elasticrl.reporting.dashboard.terminal import LineCatcher, Terminal
-from elasticrl.reporting.sink import Member, Row, Sink
+from elasticrl.reporting.sink import PeerStatus, Row, Sink
 from elasticrl.reporting.text import printable
 from elasticrl.reporting.text_log import screen_diverted_to
 
@@ -46,7 +46,7 @@ class Dashboard(Sink):
     def write(self, row: Row) -> None:
         self._rows.append(row)
 
-    def glance(self, row: Row, members: Sequence[Member]) -> None:
+    def glance(self, row: Row, members: Sequence[PeerStatus]) -> None:
         self._rows.append(row)
         self._scene.members = members
         if self._thread.ident is None:

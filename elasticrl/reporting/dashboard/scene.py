@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from elasticrl.reporting.dashboard.machine import Usage
-from elasticrl.reporting.sink import HEADLINES, STEPS, Member, Row
+from elasticrl.reporting.sink import HEADLINES, STEPS, PeerStatus, Row
 
 RATE_SECONDS = 20.0
 MOST_EVENTS = 50
@@ -58,7 +58,7 @@ class Scene:
         #: The last value of everything, since an interval that has just begun has none.
         self.values: Row = {}
         self.trends = {name: Trend() for name in HEADLINES}
-        self.members: Sequence[Member] = ()
+        self.members: Sequence[PeerStatus] = ()
         self.events: deque[Event] = deque(maxlen=MOST_EVENTS)
         self.usage: Usage | None = None
         self._progress: deque[tuple[float, int]] = deque()

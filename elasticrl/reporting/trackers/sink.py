@@ -126,7 +126,7 @@ def _numbers(row: Row, prefixes: tuple[str, ...]) -> dict[str, float]:
 
 
 def _steps_in(checkpoint: Path) -> int:
-    from elasticrl.weights import read_checkpoint
+    from elasticrl.checkpoint.format import read_checkpoint
 
     try:
         state = read_checkpoint(checkpoint, header_only=True)["learner_state"]

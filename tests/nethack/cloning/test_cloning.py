@@ -8,13 +8,13 @@ import pytest
 import torch
 import yaml
 
-from elasticrl.assembly import assemble
+from elasticrl.checkpoint.format import read_checkpoint
 from elasticrl.config import load_config
 from elasticrl.errors import UserError
 from elasticrl.nethack.cloning import losses
 from elasticrl.nethack.models import MODELS
 from elasticrl.saved import load_agent
-from elasticrl.weights import read_checkpoint
+from elasticrl.training.assembly import assemble
 from tests.integration.lab import assert_agreement
 from tests.shared_data import reference, shared_path
 

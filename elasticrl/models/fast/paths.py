@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
-from elasticrl.models.dense import Dense, Product
-from elasticrl.models.rows import Rows, WindowMemo
+from elasticrl.models.fast.dense import Dense, Product
+from elasticrl.models.fast.rows import DistinctRows, WindowMemo
 
 Value = TypeVar("Value")
 #: After this many frames, acting forgets the results that it has kept, to bound its memory.
@@ -64,20 +64,20 @@ class FastPath(PlainPath):
 
     def distinct(
         self, key: Hashable, items: np.ndarray, function: Callable[[np.ndarray], Tensor]
-    ) -> Rows:
+    ) -> DistinctRows:
         """`function` of integer rows `[N, K]`, computed once for each distinct one."""
         table, index = self._memo(key, 1, items.shape[1], 1)(items[:, None], function)
-        return Rows(table, index.reshape(-1))
+        return DistinctRows(table, index.reshape(-1))
 
     def convolve(
         self,
         key: Hashable,
-        maps: Rows,
+        maps: DistinctRows,
         kernel: Callable[[], tuple[Tensor, Tensor]],
         stride: int,
         *,
         relu: bool = False,
-    ) -> Rows:
+    ) -> DistinctRows:
         """An unpadded convolution and an ELU or a ReLU, computed once for each distinct patch.
 
         `maps` has an index `[N, H, W]` and a channel to each column of its table. `kernel` gives
@@ -92,7 +92,7 @@ class FastPath(PlainPath):
         layer, height, width = self.once(key, derive)
 
         def activations(patches: np.ndarray) -> Tensor:
-            y = layer(Rows(maps.table, patches).joined(), elu=not relu)
+            y = layer(DistinctRows(maps.table, patches).joined(), elu=not relu)
             return y.relu_() if relu else y
 
         return self._memo(key, height, width, stride)(maps.index, activations)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from elasticrl.models.native import loops
+from elasticrl.models.fast.native import loops
 
 #: Below this many multiplications oneDNN saves too little to pay for the code that it compiles.
 SMALL_PRODUCT = 2**24

@@ -14,8 +14,8 @@ _LONGEST_BACK_OFF = 60.0
 _FORGIVEN_AFTER = 300.0
 
 
-class Standing:
-    """Guarded by the replica's lock."""
+class SyncState:
+    """Guarded by the averager's lock."""
 
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox

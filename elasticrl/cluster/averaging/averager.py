@@ -17,25 +17,25 @@ from elasticrl.cluster.averaging import rounds
 from elasticrl.cluster.averaging.commit import record
 from elasticrl.cluster.averaging.gradients import Gradients
 from elasticrl.cluster.averaging.inbox import Delivery, Inbox, Snapshot
-from elasticrl.cluster.averaging.narrator import Narrator
 from elasticrl.cluster.averaging.outbox import Outbox, Parcel
 from elasticrl.cluster.averaging.rounds import Decision, Offer, Report, Rules
-from elasticrl.cluster.averaging.standing import Standing
+from elasticrl.cluster.averaging.status_logger import StatusLogger
+from elasticrl.cluster.averaging.sync_state import SyncState
 from elasticrl.cluster.membership.epoch import Rest
 from elasticrl.cluster.membership.notices import Card, View
-from elasticrl.cluster.membership.pulse import Pulse
+from elasticrl.cluster.membership.shared_state import SharedState
 from elasticrl.cluster.net.codec import pack, unpack
 from elasticrl.cluster.net.transport import LinkError, Mesh
 from elasticrl.cluster.progress import Progress
 from elasticrl.errors import UserError
 
 
-class Replica:
-    def __init__(self, pulse: Pulse, gradients: Gradients) -> None:
+class Averager:
+    def __init__(self, shared: SharedState, gradients: Gradients) -> None:
         self.lock = threading.Lock()
         self.inbox, self.outbox = Inbox(gradients.nbytes), Outbox(gradients)
-        self.standing, self.narrator = Standing(self.inbox), Narrator()
-        self._pulse, self._gradients = pulse, gradients
+        self.sync, self.status_logger = SyncState(self.inbox), StatusLogger()
+        self._shared, self._gradients = shared, gradients
 
         # Written by the main loop.
         self.settings: dict[str, Any] = {}
@@ -112,7 +112,7 @@ class Replica:
 
     def is_needed(self) -> bool:
         """Leaving now would take the group's state away from members that stay."""
-        return self.standing.holds and self._stayer_lacks_state and not self.covered
+        return self.sync.holds and self._stayer_lacks_state and not self.covered
 
     def enter(self, view: View | None, rank: int) -> None:
         with self.lock:
@@ -121,15 +121,15 @@ class Replica:
             self._in_round = self._reducing = self.awaited = False
             self.state_wanted = self.outbox.state = self.outbox.buffers = None
             if view is None:
-                self.standing.holds = False
+                self.sync.holds = False
                 # The last peers to leave keep their roles, for whatever they write at the end.
-                if self.covered or self._pulse.leave_by == math.inf:
+                if self.covered or self._shared.leave_by == math.inf:
                     self.leader, self.leads, self._led = None, False, 0
             elif len(self.members) == 1:
                 table = [self._report(leaving=True)._replace(offers=())]
                 self._obey(table, rounds.decide(table))
                 self.commit_alone()
-        self._pulse.news.set()
+        self._shared.news.set()
 
     def report(self, leaving: bool) -> Report:
         with self.lock:
@@ -160,9 +160,9 @@ class Replica:
             if decision.batch.taken:
                 self._commit(table, decision, parcels, mesh)
         except LinkError:
-            self.narrator.interrupted(sum(parcel.offer.number for parcel in parcels))
+            self.status_logger.interrupted(sum(parcel.offer.number for parcel in parcels))
             raise
-        self._pulse.news.set()
+        self._shared.news.set()
 
     def rest(self) -> Rest:
         return Rest(self._patience, busy=self.awaited and self.computing_since is not None)
@@ -175,12 +175,12 @@ class Replica:
             steps=head.steps,
             run_id=head.run_id,
             lineage=head.lineage,
-            sound=self.standing.sound,
+            sound=self.sync.sound,
             rules=self.own_rules,
             arithmetic=self.arithmetic,
             led=self._led,
             leaving=leaving,
-            away=self._pulse.away() > rounds.AWAY,
+            away=self._shared.away() > rounds.AWAY,
             computing=None if since is None else now - since,
             pace=self.pace,
             needs=self.inbox.base.version if self.inbox.base else None,
@@ -195,14 +195,14 @@ class Replica:
         self._led = len(table) if self.leads else 0
         self._group_rules, self._group_version = table[decision.leader].rules, decision.best.version
 
-        self.standing.review(decision, rank, row.away)
-        if self.standing.forked:
+        self.sync.review(decision, rank, row.away)
+        if self.sync.forked:
             self.outbox.drop_older_than(math.inf)
         if self.inbox.base is not None and row.needs is None:
-            self._pulse.bell.nudge()
+            self._shared.bell.nudge()
         needs = [other.needs for other in table if other.needs is not None]
         self.state_wanted = max(needs) if decision.server == rank != decision.sender else None
-        if not needs or decision.sender is not None or not self.standing.holds:
+        if not needs or decision.sender is not None or not self.sync.holds:
             self.outbox.state = None
 
         stayers = {r for r, other in enumerate(table) if not other.leaving}
@@ -216,9 +216,9 @@ class Replica:
             rank in batch.awaited,
         )
         self._patience = batch.patience
-        self.narrator.tell(self.members, table, decision)
+        self.status_logger.tell(self.members, table, decision)
         if self.arithmetic != table[decision.leader].arithmetic:
-            self.narrator.drifts(self.resync_interval)
+            self.status_logger.drifts(self.resync_interval)
 
     def _move_state(self, state: Snapshot | None, size: int, sender: int, mesh: Mesh) -> None:
         state = state if sender == self._rank else None
@@ -226,14 +226,15 @@ class Replica:
         frame = state.frame if state else torch.empty(size, dtype=torch.uint8)
         mesh.broadcast(frame, sender)
         with self.lock:
-            self.standing.receive(Snapshot(Progress(*unpack(label)), frame))
+            self.sync.receive(Snapshot(Progress(*unpack(label)), frame))
 
     def _move_buffers(self, own: torch.Tensor | None, size: int, leader: int, mesh: Mesh) -> None:
         frame = own if self.leads and own is not None else torch.empty(size, dtype=torch.uint8)
         mesh.broadcast(frame, leader)
-        self.outbox.buffers = None
-        if not self.leads:
-            self.inbox.buffers = frame
+        with self.lock:
+            self.outbox.buffers = None
+            if not self.leads:
+                self.inbox.buffers = frame
 
     def _commit(
         self, table: Sequence[Report], decision: Decision, parcels: list[Parcel], mesh: Mesh
@@ -250,14 +251,14 @@ class Replica:
         with self.lock:
             self._reducing = False
             self._receive(Delivery(update, after, flat.views, flat, decision.audited))
-            drifted = after.version - self.standing.fetched_at >= self.resync_interval
+            drifted = after.version - self.sync.fetched_at >= self.resync_interval
             if drifted and self.arithmetic != table[decision.leader].arithmetic:
-                self.standing.resync()
+                self.sync.resync()
 
     def _receive(self, delivery: Delivery) -> None:
         self.last_samples, self._group_version = delivery.update.samples, delivery.update.version
-        if not self.standing.holds:
+        if not self.sync.holds:
             self.inbox.keep(delivery)
         elif not self.inbox.put(delivery):
-            self.standing.fall_behind()
+            self.sync.fall_behind()
             self._led = 0

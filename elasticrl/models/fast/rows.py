@@ -8,23 +8,23 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from elasticrl.models.native import loops
+from elasticrl.models.fast.native import loops
 
 
-class Rows(NamedTuple):
+class DistinctRows(NamedTuple):
     """Stands for `table[index]`: `table` is float32 `[U, width]` and `index` is int32."""
 
     table: Tensor
     index: np.ndarray  # type: ignore[assignment]  # It hides `tuple.index`.
 
     @classmethod
-    def of(cls, matrix: Tensor) -> "Rows":
+    def of(cls, matrix: Tensor) -> "DistinctRows":
         """Each row of `matrix` in turn."""
         return cls(matrix, np.arange(len(matrix), dtype=np.int32))
 
     def joined(self) -> Tensor:
         """For an index `[N, ...]`, each item's rows end to end: `[N, terms * width]`."""
-        return Rows(self.table, self.index.reshape(-1)).summed().view(len(self.index), -1)
+        return DistinctRows(self.table, self.index.reshape(-1)).summed().view(len(self.index), -1)
 
     def summed(self) -> Tensor:
         """For an index `[N, ...]`, the sum of each item's rows: `[N, width]`."""
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
         return gather([self])
 
 
-def gather(parts: Sequence[Rows]) -> Tensor:
+def gather(parts: Sequence[DistinctRows]) -> Tensor:
     """The total of every part's `summed()`, with no gradient."""
     count = len(parts[0].index)
     total = np.empty((count, parts[0].table.shape[1]), np.float32)
@@ -53,7 +53,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, index: np.ndarray) -> Tensor:
         ctx.index, ctx.table_rows = index, len(table)
-        return gather([Rows(table, index)])
+        return gather([DistinctRows(table, index)])
 
     @staticmethod
     @once_differentiable
@@ -72,7 +72,7 @@ class WindowMemo:
         self._known = loops().WindowIndex(height, width)
         self._table = torch.empty(0)
 
-    def __call__(self, grids: np.ndarray, function: Callable[[np.ndarray], Tensor]) -> Rows:
+    def __call__(self, grids: np.ndarray, function: Callable[[np.ndarray], Tensor]) -> DistinctRows:
         """Grids `[N, H, W]` to rows indexed `[N, H', W']`.
 
         `function` maps flattened windows, int32 `[U, height * width]`, to a row each.
@@ -87,7 +87,7 @@ class WindowMemo:
             windows = np.empty((_rounded_up(new), height * width), np.int32)
             self._known.copy(old, windows)
             self._store(old, function(windows))
-        return Rows(self._table, numbers)
+        return DistinctRows(self._table, numbers)
 
     def _store(self, start: int, rows: Tensor) -> None:
         if start == 0:

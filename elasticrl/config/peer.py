@@ -1,18 +1,19 @@
-"""Settings of one peer: how it acts, what it computes on, and what it saves."""
+"""Settings of one peer: how it acts, and what it computes on."""
 
 import re
 from dataclasses import dataclass
 from typing import Literal
 
 from elasticrl.errors import UserError, require_between, require_positive
-
-EVAL_RETURN = "eval_return"
+from elasticrl.settings import LOCAL, setting
 
 
 @dataclass
 class PeerConfig:
+    default_role = LOCAL
+
     #: Makes a lone peer's run repeat bit for bit. Null draws one.
-    seed: int | None = None
+    seed: int | None = setting(None, export=True)
     #: `auto` (this job's GPU, if it has one), `cpu`, `cuda` or `cuda:N`.
     device: str = "auto"
     #: Run the model in bfloat16 where that is safe. Weights and gradients stay in float32.
@@ -20,9 +21,9 @@ class PeerConfig:
     #: Pass the learner's model through `torch.compile`.
     compile: bool = False
     #: Environments that are stepped together.
-    actor_batch_size: int = 64
+    actor_batch_size: int = setting(64, export=True)
     #: Such batches. With two, one steps while the model acts in the other.
-    num_actor_batches: int = 2
+    num_actor_batches: int = setting(2, export=True)
     #: Fill each batch with whichever environments are ready first, so that a slow one holds up
     #: no other. Runs then no longer repeat.
     first_ready: bool = False
@@ -56,27 +57,3 @@ class PeerConfig:
             require_between(self, 0, 2**63 - 1, "seed")
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise UserError(f"device must be auto, cpu, cuda or cuda:N, not '{self.device}'.")
-
-
-@dataclass
-class CheckpointConfig:
-    #: Seconds between the leader's writes of `checkpoint.tar`.
-    checkpoint_interval: float = 300.0
-    #: Seconds of training between the `checkpoint_v<N>.tar` files that are kept beside it.
-    checkpoint_history_interval: float = 600.0
-    #: How many of those are kept. They are what a damaged `checkpoint.tar` falls back on.
-    checkpoint_history_keep: int = 5
-    #: The global statistic whose highest value over a log interval earns `best_checkpoint.tar`.
-    #: With `eval_return`, it is the score of the periodic evaluation.
-    best_metric: str = "mean_episode_return"
-    #: Trained steps between the leader's evaluations, which run beside training. Null is never.
-    eval_interval: int | None = None
-    #: Episodes in each of those.
-    eval_episodes: int = 32
-
-    def check(self) -> None:
-        require_positive(self, "checkpoint_interval", "checkpoint_history_interval")
-        require_positive(self, "checkpoint_history_keep", or_zero=True)
-        require_positive(self, "eval_interval", "eval_episodes")
-        if self.best_metric == EVAL_RETURN and not self.eval_interval:
-            raise UserError(f"best_metric={EVAL_RETURN} needs evaluations: set eval_interval.")

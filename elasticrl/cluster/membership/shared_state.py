@@ -14,7 +14,7 @@ LEAVE_TIMEOUT = 2.0
 _HAND_OVER = 1.5
 
 
-class Pulse:
+class SharedState:
     """Each attribute has one writer, so there is no lock, and signal handlers may use it."""
 
     def __init__(self) -> None:

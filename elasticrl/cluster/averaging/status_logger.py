@@ -18,7 +18,7 @@ _STRIKES = 4
 _HUNG_AFTER = 10.0
 
 
-class Narrator:
+class StatusLogger:
     def __init__(self) -> None:
         self._leader: Card | None = None
         self._best = Progress()

@@ -5,34 +5,48 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from elasticrl.cluster import Accumulator
+from elasticrl.checkpoint.config import EVAL_RETURN, CheckpointConfig
+from elasticrl.checkpoint.folder import history_files, read_header, write_fenced
+from elasticrl.checkpoint.format import (
+    Bookkeeping,
+    Checkpoint,
+    contents,
+    progress_of,
+    read_checkpoint,
+    serialised,
+)
+from elasticrl.cluster import Accumulator, Progress
 from elasticrl.errors import RunError, UserError, suggestion
 from elasticrl.files import CHECKPOINT
-from elasticrl.reporting.run_directory import RunDirectory
-from elasticrl.training import checkpoints
-from elasticrl.training.config import EVAL_RETURN, CheckpointConfig
-from elasticrl.training.replica import Replica, progress_of
-from elasticrl.weights import Checkpoint, read_checkpoint
 
 log = logging.getLogger(__name__)
 
 MOST_TIME_FOR_BEST_FILES = 0.02
 
 
-class Archivist:
+class Saveable(Protocol):
+    books: Bookkeeping
+
+    def learner_state(self, progress: Progress) -> dict[str, Any]: ...
+
+    def is_finite(self) -> bool: ...
+
+
+class Checkpointer:
     def __init__(
         self,
-        directory: RunDirectory,
-        replica: Replica,
+        savedir: Path,
+        localdir: Path,
+        replica: Saveable,
         accumulator: Accumulator,
         config: CheckpointConfig,
         flags: dict[str, Any],
     ) -> None:
-        self.latest = directory.savedir / CHECKPOINT
-        self._savedir = directory.savedir
-        self._localdir = directory.localdir
+        self.latest = savedir / CHECKPOINT
+        self._savedir = savedir
+        self._localdir = localdir
         self._replica = replica
         self._accumulator = accumulator
         self._config = config
@@ -64,7 +78,7 @@ class Archivist:
             raise UserError(self._why(error)) from error
 
     def save_snapshot(self, path: Path) -> None:
-        path.write_bytes(checkpoints.serialised(self._checkpoint()))
+        path.write_bytes(serialised(self._checkpoint()))
 
     def save_if_best(self, row: Mapping[str, Any], *, is_last: bool = False) -> None:
         """With a short log interval, some rows are passed over to keep the cost down."""
@@ -97,7 +111,7 @@ class Archivist:
         path, metric = self._savedir / name, self._best_metrics[name]
 
         def is_superseded() -> bool:
-            header = checkpoints.read_header(path)
+            header = read_header(path)
             record = header["learner_state"].get("best", {}) if header else {}
             return bool(record.get(metric, -math.inf) >= score)
 
@@ -108,7 +122,7 @@ class Archivist:
             if not is_superseded():
                 checkpoint = make()
                 checkpoint["learner_state"]["best"] = {metric: score}
-                checkpoints.write_fenced(path, checkpoints.serialised(checkpoint), is_superseded)
+                write_fenced(path, serialised(checkpoint), is_superseded)
         except OSError as error:
             log.error("%s", self._why(error))
 
@@ -116,7 +130,7 @@ class Archivist:
         progress, books = self._accumulator.progress(), self._replica.books
         if not progress.version or self._is_superseded():
             return
-        history = checkpoints.history_files(self._savedir)
+        history = history_files(self._savedir)
         keep = self._config.checkpoint_history_keep
         age = books.train_time - books.last_checkpoint_history
         history_is_due = keep and (not history or age >= self._config.checkpoint_history_interval)
@@ -124,26 +138,24 @@ class Archivist:
         if history_is_due:
             books.last_checkpoint_history = books.train_time
 
-        data = checkpoints.serialised(self._checkpoint())
-        if not checkpoints.write_fenced(self.latest, data, self._is_superseded):
+        data = serialised(self._checkpoint())
+        if not write_fenced(self.latest, data, self._is_superseded):
             return
         log.info("Saved version %d (%d steps) to %s", progress.version, progress.steps, self.latest)
         if history_is_due:
             path = self._savedir / f"checkpoint_v{progress.version}.tar"
-            checkpoints.write_fenced(path, data, path.exists)
+            write_fenced(path, data, path.exists)
             abandoned = self._savedir.glob("checkpoint_v*.tar.tmp.*")
-            for old in (*checkpoints.history_files(self._savedir)[:-keep], *abandoned):
+            for old in (*history_files(self._savedir)[:-keep], *abandoned):
                 old.unlink(missing_ok=True)
 
     def _is_superseded(self) -> bool:
-        if (header := checkpoints.read_header(self.latest)) is None:
+        if (header := read_header(self.latest)) is None:
             return False
         own, saved = self._accumulator.progress(), progress_of(header)
         if saved.run_id != own.run_id and saved.steps:
             refuge = self._localdir / CHECKPOINT
-            checkpoints.write_fenced(
-                refuge, checkpoints.serialised(self._checkpoint()), lambda: False
-            )
+            write_fenced(refuge, serialised(self._checkpoint()), lambda: False)
             raise UserError(
                 f"Another run is saving to {self._savedir}, so this one was saved to {refuge}. "
                 "Give each run its own savedir or group, or join them with connect=HOST:PORT."
@@ -152,12 +164,12 @@ class Archivist:
 
     def _checkpoint(self) -> Checkpoint:
         state = self._replica.learner_state(self._accumulator.progress())
-        if not all(each.isfinite().all() for each in self._replica.runner.model.parameters()):
+        if not self._replica.is_finite():
             raise RunError(
                 f"The weights are no longer finite, so {self.latest} was left as it was. "
                 "Resume from it with a lower adam_learning_rate."
             )
-        return checkpoints.contents(state, self._flags)
+        return contents(state, self._flags)
 
     def _why(self, error: OSError) -> str:
         return (

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from elasticrl.envs import EnvPool
 from elasticrl.models.runner import Runner
-from elasticrl.training.stepping import Stepper
+from elasticrl.models.stepping import Stepper
 
 #: An episode's `return` and `length`, and the numbers and the text in its last `info`.
 Record = dict[str, Any]

@@ -1,0 +1,130 @@
+"""What a checkpoint holds, and how ours and hihack's are read. Nothing in them is run."""
+
+import dataclasses
+import io
+import os
+import pickle
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from elasticrl.checkpoint.exported import exported_folder, read_exported
+from elasticrl.cluster.progress import Progress
+from elasticrl.errors import DamagedCheckpoint, UserError
+from elasticrl.files import CHECKPOINT
+
+FORMAT = 1
+Checkpoint = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Bookkeeping:
+    """Passed on with the state, though each peer keeps it by its own clock."""
+
+    train_time: float = 0.0
+    last_checkpoint: float = 0.0
+    last_checkpoint_history: float = 0.0
+    num_previous_leaders: int = 0
+
+
+def read_checkpoint(path: str | os.PathLike[str], *, header_only: bool = False) -> Checkpoint:
+    """`{"format", "learner_state", "flags"}`, from any layout; a run's folder means its newest.
+
+    An exported folder gives a `learner_state` with no optimizer. With `header_only`, a
+    checkpoint file's tensors are neither read nor verified.
+    """
+    path = Path(path).expanduser()
+    if folder := exported_folder(path):
+        return contents(*read_exported(folder))
+    if os.path.isdir(path):
+        path /= CHECKPOINT
+    try:
+        # One descriptor for both reads, as the leader may replace the file at any time.
+        with path.open("rb") as file:
+            _verify(zipfile.ZipFile(file), header_only)
+            file.seek(0)
+            loaded = torch.load(file, "meta" if header_only else "cpu", weights_only=True)
+    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except pickle.UnpicklingError as error:
+        raise DamagedCheckpoint(
+            f"{path} is damaged, or holds objects other than tensors and plain data, "
+            "which are never loaded."
+        ) from error
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, ValueError) as error:
+        cause = str(error).partition("\n")[0][:120]
+        raise DamagedCheckpoint(f"{path} is damaged or not a checkpoint ({cause}).") from error
+    return _in_current_layout(loaded, path)
+
+
+def _verify(archive: zipfile.ZipFile, header_only: bool) -> None:
+    """torch never looks at the checksums, but reading a part through zipfile does."""
+    for part in archive.infolist():
+        if part.filename.endswith(".pkl") or not header_only:
+            archive.read(part)
+
+
+def _in_current_layout(loaded: Any, path: Path) -> Checkpoint:
+    if isinstance(loaded, dict) and loaded.get("format", 0) > FORMAT:
+        raise UserError(
+            f"{path} has checkpoint format {loaded['format']}, and this elasticrl reads up to "
+            f"{FORMAT}. Upgrade elasticrl."
+        )
+    # hihack's published checkpoints keep the model at the top level.
+    state = loaded.get("learner_state", loaded) if isinstance(loaded, dict) else None
+    if not isinstance(state, dict) or "model" not in state or "flags" not in loaded:
+        raise DamagedCheckpoint(f"{path} is not a checkpoint: it lacks a model or its flags.")
+    return {"format": loaded.get("format", 0), "learner_state": state, "flags": loaded["flags"]}
+
+
+def contents(learner_state: dict[str, Any], flags: dict[str, Any]) -> Checkpoint:
+    return {"format": FORMAT, "learner_state": learner_state, "flags": flags}
+
+
+def serialised(checkpoint: Checkpoint) -> memoryview:
+    """Into memory first, since torch reports a full disk as an assertion in its zip writer."""
+    buffer = io.BytesIO()
+    torch.save(checkpoint, buffer)
+    return buffer.getbuffer()
+
+
+def progress_of(checkpoint: Checkpoint) -> Progress:
+    state = checkpoint["learner_state"]
+    if "progress" in state:
+        return Progress(**state["progress"])
+    # hihack's runs have no id. Every peer that resumes one must make up the same.
+    run_id = xxhash.xxh3_64_hexdigest(repr(sorted(checkpoint["flags"].items(), key=str)).encode())
+    steps = state.get("global_stats", {}).get("env_train_steps", {}).get("value", 0)
+    return Progress(
+        version=state.get("model_version", 0), steps=int(steps), run_id=run_id, lineage=run_id
+    )
+
+
+def position(checkpoint: Checkpoint) -> tuple[int, int]:
+    """Later checkpoints of a run compare greater."""
+    progress = progress_of(checkpoint)
+    return progress.steps, progress.version
+
+
+def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A checkpoint's state dict and the settings that it was trained with."""
+    checkpoint = read_checkpoint(path)
+    return checkpoint["learner_state"]["model"], checkpoint["flags"]
+
+
+def misfit(model: nn.Module, weights: Mapping[str, Tensor]) -> str | None:
+    """Why `weights` are not this model's, in a few words; None if they are."""
+    own = model.state_dict()
+    for name, tensor in weights.items():
+        if name not in own:
+            return f"the model has no '{name}'"
+        if own[name].shape != tensor.shape:
+            return f"'{name}' is {list(tensor.shape)} there and {list(own[name].shape)} here"
+    missing = [name for name, _ in model.named_parameters() if name not in weights]
+    return f"it lacks '{missing[0]}'" if missing else None

@@ -1,0 +1,114 @@
+"""This peer's gradients, from when they are begun until they are in the outbox."""
+
+import time
+from typing import Any
+
+import torch
+
+from elasticrl.cluster.averaging.averager import Averager
+from elasticrl.cluster.averaging.gradients import Gradients, all_finite
+from elasticrl.cluster.averaging.outbox import Parcel
+from elasticrl.cluster.averaging.rounds import Offer
+from elasticrl.cluster.membership.shared_state import SharedState
+from elasticrl.cluster.net.codec import pack_checked
+from elasticrl.cluster.rpc import Rpc
+from elasticrl.errors import UserError
+
+
+class Contributor:
+    """For the main loop's thread only."""
+
+    def __init__(
+        self, averager: Averager, gradients: Gradients, shared: SharedState, rpc: Rpc
+    ) -> None:
+        self._averager, self._gradients, self._shared, self._rpc = averager, gradients, shared, rpc
+        self._inbox, self._outbox, self._sync = averager.inbox, averager.outbox, averager.sync
+        #: One more than the updates that may be on their way when a gradient begins.
+        self.parallel = 1
+        self._began: float | None = None
+
+    def abandon(self) -> None:
+        """A gradient that was begun, if any, will not come."""
+        if self._began is not None:
+            self.stop_computing()
+
+    def begin(self) -> bool:
+        """Whether a gradient begun now would be recent enough."""
+        averager = self._averager
+        with averager.lock:
+            ahead = averager.updates_ahead()
+            if ahead >= self.parallel:
+                return False
+            self._began = self._began or time.monotonic()
+            if ahead == 0:
+                averager.computing_since = self._began
+        return True
+
+    def skip(self) -> None:
+        with self._averager.lock:
+            self._outbox.skipped = True
+        self.stop_computing()
+
+    def contribute(self, batch_size: int, steps: int, payload: Any) -> bool:
+        self._check_contribution(batch_size := int(batch_size))
+        averager, outbox, rules = self._averager, self._outbox, self._averager.rules
+        packed, grads = pack_checked(payload), self._gradients.take()
+        offer = Offer(
+            self._inbox.applied.version, batch_size, int(steps), outbox.serial, 1, len(packed)
+        )
+        outbox.serial += 1
+        if self._began is not None:
+            averager.pace = time.monotonic() - self._began
+
+        if not (finite := all_finite(grads)):
+            name = self._rpc.get_name()
+            with averager.lock:
+                averager.status_logger.warn("Dropped a gradient of %s: it was not finite", name)
+                outbox.non_finite += 1
+        elif not (
+            batch_size >= rules.virtual_batch_size and self._commit_now(offer, grads, packed)
+        ):
+            divisor = max(batch_size, rules.virtual_batch_size, averager.last_samples)
+            flat = self._gradients.flatten(grads, batch_size / divisor)
+            self._post(Parcel(offer, flat, divisor, packed))
+        self.stop_computing()
+        return finite
+
+    def _check_contribution(self, batch_size: int) -> None:
+        if len(self._averager.members) == 1 and len(self._inbox.queue) >= self._inbox.limit:
+            raise RuntimeError("Too many updates wait: call update() and apply them.")
+        size, exact = self._averager.rules[:2]
+        if batch_size < 1:
+            raise UserError(f"A gradient needs at least 1 sample, not {batch_size}.")
+        if exact and size % batch_size:
+            raise UserError(
+                f"virtual_batch_exact needs virtual_batch_size ({size}) to be a multiple of "
+                f"batch_size ({batch_size})."
+            )
+
+    def _commit_now(self, offer: Offer, grads: list[torch.Tensor], payload: bytes) -> bool:
+        averager, inbox = self._averager, self._inbox
+        with averager.lock:
+            alone = len(averager.members) == 1 == averager.rules.min_peers
+            if not alone or self._outbox.parcels or inbox.head is not inbox.applied:
+                return False
+            averager.commit_whole(offer, grads, payload)
+        return True
+
+    def _post(self, parcel: Parcel) -> None:
+        with self._averager.lock:
+            self._outbox.parcels.append(parcel)
+            self._averager.computing_since = None
+            if self._sync.forked or not self._sync.ever_held:
+                self._outbox.take([len(self._outbox.parcels) - 1])
+                self._outbox.stale += 1
+            elif len(self._averager.members) == 1:
+                self._averager.commit_alone()
+                return
+        self._shared.bell.nudge()
+
+    def stop_computing(self) -> None:
+        was_reported = self._averager.computing_since is not None
+        self._began = self._averager.computing_since = None
+        if was_reported and self._averager.awaited:
+            self._shared.bell.nudge()

@@ -1,0 +1,105 @@
+"""Settings whose values follow the number of trained steps."""
+
+import bisect
+import copy
+import dataclasses
+import logging
+import math
+import sys
+from itertools import pairwise
+from typing import Any
+
+from elasticrl.config.values import alternatives, key_types
+from elasticrl.errors import UserError, suggestion
+
+log = logging.getLogger(__name__)
+
+#: What a schedule gives for 0, which would switch a clip range off instead of closing it.
+ALMOST_ZERO = sys.float_info.min
+Points = list[tuple[float, float]]
+
+
+class Schedules:
+    """`config` is a copy of the run's, in which each scheduled key has its value at `steps`."""
+
+    def __init__(self, config: Any) -> None:
+        self.steps = 0
+        self._points = {key: _points(key, each) for key, each in config.schedules.items()}
+        self._unread: set[str] = set()
+        self.config = copy.copy(config) if self._points else config
+        if self._points:
+            for key in self._points:
+                delattr(self.config, key)
+            readers = {key: _Reader(self, key) for key in self._points}
+            self.config.__class__ = type("Config", (type(config),), readers)
+
+    def values(self) -> dict[str, float]:
+        return {key: _value_at(points, self.steps) for key, points in self._points.items()}
+
+    def read(self, key: str) -> float:
+        self._unread.discard(key)
+        return _value_at(self._points[key], self.steps) or ALMOST_ZERO
+
+    def begin(self) -> None:
+        """Call once all is built, since to read a setting only then is not to follow it."""
+        self._unread = set(self._points)
+
+    def warn_of_unread(self) -> None:
+        """Call after a gradient and an update."""
+        while self._unread:
+            key = self._unread.pop()
+            log.warning(
+                "schedules.%s has had no effect: nothing read config.%s while learning. An "
+                "algorithm or an add-on must keep its config, and read the key at each use.",
+                *(key, key),
+            )
+
+
+@dataclasses.dataclass
+class _Reader:
+    schedules: Schedules
+    key: str
+
+    def __get__(self, *_: Any) -> float:
+        return self.schedules.read(self.key)
+
+
+def check_schedules(config: Any) -> None:
+    if not config.schedules:
+        return
+    kinds, roles = key_types(type(config)), config.roles()
+    valid = [key for key in roles if roles[key].agree and float in alternatives(kinds[key])]
+    for key, written in config.schedules.items():
+        if key not in valid:
+            raise UserError(
+                f"schedules.{key} is not for a loss weight, a clip range or a learning rate."
+                + suggestion(key, valid)
+            )
+        for _, value in _points(key, written):
+            dataclasses.replace(config, schedules={}, **{key: value or ALMOST_ZERO}).check()
+
+
+def _points(key: str, written: Any) -> Points:
+    try:
+        points = [(float(steps), float(value)) for steps, value in map(_listed, _listed(written))]
+    except (TypeError, ValueError):
+        points = []
+    is_finite = all(math.isfinite(number) for point in points for number in point)
+    if not (points and is_finite and all(a[0] < b[0] for a, b in pairwise(points))):
+        raise UserError(
+            f"schedules.{key} must list [steps, value] with rising steps, as in "
+            f"[[0,0.01],[1e6,0]], not {written}."
+        )
+    return points
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else []
+
+
+def _value_at(points: Points, steps: int) -> float:
+    after = bisect.bisect_right(points, (steps, math.inf))
+    if after in (0, len(points)):
+        return points[after and -1][1]
+    (start, first), (end, last) = points[after - 1], points[after]
+    return first + (last - first) * (steps - start) / (end - start)

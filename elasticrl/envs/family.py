@@ -1,0 +1,102 @@
+"""A kind of environment: how it is built from a run's settings, filmed and described."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import gymnasium
+
+from elasticrl.envs.factory import build_with_kwargs, gymnasium_factory
+from elasticrl.errors import UserError
+
+# Frames are drawn in memory. Otherwise pygame looks for a screen and speakers, greets the user
+# on standard output, and takes SIGTERM for itself.
+_HEADLESS_PYGAME = (
+    ("SDL_VIDEODRIVER", "dummy"),
+    ("SDL_AUDIODRIVER", "dummy"),
+    ("SDL_NO_SIGNAL_HANDLERS", "1"),
+    ("PYGAME_HIDE_SUPPORT_PROMPT", "1"),
+)
+
+
+class Family:
+    """Environments that `env.name` chooses among. Built as `Family(config)`, with all settings.
+
+    Only `factory` must be written. A nested dataclass `Settings` adds keys to the config.
+    """
+
+    #: What `elasticrl.train` uses when it is given neither a recipe nor a model.
+    default_model = "auto"
+    #: Laid over `env.kwargs` when a policy is scored or filmed.
+    evaluation_kwargs: Mapping[str, Any] = MappingProxyType({})
+    #: What is then played.
+    episode_name = "episode"
+    #: Whether `create_env` takes a number of environments, and gives a vector environment.
+    vectorized = False
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    def factory(self) -> Callable[..., Any]:
+        """A `create_env` that cloudpickle can send to a worker. It honours `config.env`."""
+        raise NotImplementedError
+
+    def stage(self) -> Any:
+        """One plain environment that plays as the others do, and whose `render()` gives RGB."""
+        return self.factory()()
+
+    def describe(self, evaluation: dict[str, Any]) -> list[str]:
+        """Lines that `eval` adds to the score. `evaluation` is what `eval --json` prints."""
+        return []
+
+    def with_env(self, **changes: Any) -> "Family":
+        """The same family with other `env.*` settings."""
+        env = dataclasses.replace(self.config.env, **changes)
+        return type(self)(dataclasses.replace(self.config, env=env))
+
+    def with_kwargs(self, **kwargs: Any) -> "Family":
+        """The same family with further `env.kwargs`."""
+        return self.with_env(kwargs=self.config.env.kwargs | kwargs)
+
+
+class GymnasiumIds(Family):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.vectorized = config.env.vectorized
+
+    def factory(self) -> Callable[..., Any]:
+        return gymnasium_factory(self.config.env)
+
+    def stage(self) -> gymnasium.Env:
+        for variable, value in _HEADLESS_PYGAME:
+            os.environ.setdefault(variable, value)
+        plain = self.with_env(vectorized=False)
+        with plain.factory()() as probe:
+            modes = probe.metadata.get("render_modes", ())
+        if "rgb_array" not in modes:
+            raise UserError(
+                f"{self.config.env.name} cannot be filmed, as 'rgb_array' is not among its "
+                "render_modes."
+            )
+        if probe.render_mode != "rgb_array":
+            plain = plain.with_kwargs(render_mode="rgb_array")
+        return plain.factory()()
+
+
+class Callables(GymnasiumIds):
+    """A function or a class that makes an environment from `env.kwargs`."""
+
+    def factory(self) -> Callable[..., Any]:
+        env = self.config.env
+        if env.vectorized and env.max_episode_steps:
+            raise UserError(f"{env.name} must limit its own episodes: unset env.max_episode_steps.")
+        creator = self.config.component("environments", env.name)
+        return partial(_call, env.name, creator, dict(env.kwargs), env.max_episode_steps)
+
+
+def _call(name: str, creator: Any, kwargs: dict, limit: int | None, *num_envs: int) -> Any:
+    env = build_with_kwargs(name, partial(creator, *num_envs, **kwargs), creator, kwargs)
+    return gymnasium.wrappers.TimeLimit(env, limit) if limit else env

@@ -1,0 +1,179 @@
+"""Training from Python, and runs as objects."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from elasticrl.catalog import family_of
+from elasticrl.checkpoint.folder import read_header
+from elasticrl.checkpoint.format import read_checkpoint
+from elasticrl.config import DEFAULT_CONFIG, Config, from_flags, load_config
+from elasticrl.errors import UserError
+from elasticrl.files import CHECKPOINT, absolute
+from elasticrl.models.contract import Model
+from elasticrl.reporting.history import NoRows, read_evaluations, read_history
+from elasticrl.reporting.sink import Row, Sink
+from elasticrl.reporting.watchers import Callback, ProgressBar
+from elasticrl.saved import Agent, PathLike, config_of, configured_agent
+from elasticrl.signals import StopRequest, stop_request
+from elasticrl.training.assembly import Assembly
+from elasticrl.training.launch import run_peer
+
+
+class Run:
+    """A run's folder. Its weights and its logs are read when they are first asked for."""
+
+    def __init__(self, savedir: Path, config: Config) -> None:
+        self.savedir = savedir
+        self.config = config
+
+    @functools.cached_property
+    def agent(self) -> Agent:
+        """The policy with its environment: `agent.evaluate(100)`, `agent.player()`."""
+        return configured_agent(self.config, read_checkpoint(self.savedir), self.savedir)
+
+    @property
+    def model(self) -> Model:
+        """On the CPU, in evaluation mode."""
+        return self.agent.model
+
+    @functools.cached_property
+    def metrics(self) -> list[Row]:
+        """A flat dict for each log interval, in order of steps, merged over peers and resumes."""
+        try:
+            return read_history(self.savedir).rows
+        except NoRows:
+            return []
+
+    @functools.cached_property
+    def evaluations(self) -> list[Row]:
+        """A flat dict for each periodic evaluation, with the `steps` of the weights it played."""
+        return read_evaluations(self.savedir)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.savedir)!r})"
+
+
+def train(
+    recipe: PathLike | None = None,
+    *,
+    callback: Callable[[Row], bool | None] | None = None,
+    progress: bool | None = None,
+    **settings: Any,
+) -> Run:
+    """Train one peer in this process, resuming whatever `savedir` holds.
+
+    Ctrl-C saves and raises KeyboardInterrupt. Any other signal to leave saves and raises
+    SystemExit(0).
+
+    Args:
+        recipe: a shipped config's name, or a YAML file.
+        callback: called with each row of metrics. If it returns True, the peer saves and stops.
+        progress: whether to show a progress bar. By default, in a terminal or a notebook.
+        settings: any setting, by its key; `env={"kwargs": ...}` or `**{"env.kwargs.x": 1}` for
+            dotted ones. `env`, `model`, `algorithm`, `optimizer` and each of `addons` take a name,
+            a class or a function.
+    """
+    config = _configured(recipe, {"dashboard": False} | settings)
+    assemblies: list[Assembly] = []
+    with _process_as_it_was(), stop_request() as stop, contextlib.ExitStack() as stack:
+        sinks: list[Sink] = [Callback(callback, stop.request)] if callback else []
+        if (
+            ProgressBar.suits_the_screen() and not config.dashboard
+            if progress is None
+            else progress
+        ):
+            sinks.append(ProgressBar(config.total_steps))
+        for sink in sinks:
+            stack.enter_context(contextlib.closing(sink))
+        run_peer(config, stop, sinks, assemblies.append)
+    _pass_on(stop)
+    if not assemblies:
+        return _finished_run(config)
+    config, task, replica = assemblies[-1]
+    run = Run(Path(config.savedir), config)
+    run.agent = Agent(config, task, replica.runner.model.cpu().eval())
+    return run
+
+
+def load_run(savedir: PathLike, **settings: Any) -> Run:
+    """A run, finished or not. `settings` change its own, and supply objects as `train` takes them.
+
+    Only `agent` and `model` need the environment and the model's class, so pass those that cannot
+    be imported, such as lambdas.
+    """
+    folder = absolute(os.fspath(savedir))
+    if (folder / CHECKPOINT).exists():
+        checkpoint = read_checkpoint(folder, header_only=True)
+        return Run(folder, config_of(checkpoint, changes=settings))
+    for file in sorted(folder.glob("peers/*/meta.json")):
+        with contextlib.suppress(ValueError):  # a peer may have died while writing it
+            return Run(folder, from_flags(json.loads(file.read_text())["flags"], changes=settings))
+    raise UserError(f"{folder} holds no run. Give a savedir, such as runs/elasticrl/cartpole.")
+
+
+def load_runs(folder: PathLike, **settings: Any) -> list[Run]:
+    """Every run in or below a folder, in order of their paths. `settings` are as `load_run`'s."""
+    root, savedirs = absolute(os.fspath(folder)), []
+    for path, children, files in os.walk(root):
+        if CHECKPOINT in files or any(Path(path).glob("peers/*/meta.json")):
+            savedirs.append(path)
+            children[:] = [name for name in children if name != "peers"]
+    if not savedirs:
+        raise UserError(f"There is no run in or below {root}.")
+    return [load_run(savedir, **settings) for savedir in sorted(savedirs)]
+
+
+def _configured(recipe: PathLike | None, settings: Mapping[str, Any]) -> Config:
+    if recipe is not None or not any(key.partition(".")[0] == "env" for key in settings):
+        return load_config(os.fspath(recipe or DEFAULT_CONFIG), changes=settings)
+    first = load_config(None, changes={"model": "auto"} | dict(settings))
+    group = re.sub(r"[^\w-]+", "-", re.split(r"[:.]", first.env.name)[-1]).strip("-")
+    usual = {"model": family_of(first).default_model, "group": group or "run"}
+    return load_config(None, changes=usual | dict(settings))
+
+
+def _finished_run(config: Config) -> Run:
+    """A loop over settings that forgot to change the folder must not get one run many times."""
+    savedir = Path(config.savedir)
+    header = read_header(savedir / CHECKPOINT) or read_checkpoint(savedir)
+    saved = config_of(header, given=config.given)
+    changes = config.changes_since(saved)
+    if config.seed != saved.seed:
+        changes["seed"] = f"seed was {saved.seed} and is {config.seed}"
+    for key in ("total_steps", *(saved.model_settings() if config.warmstart_from_path else ())):
+        changes.pop(key, None)
+    if changes:
+        raise UserError(
+            f"{savedir} holds a finished run with other settings ({', '.join(changes.values())}). "
+            "Give this one its own group or savedir."
+        )
+    return Run(savedir, saved)
+
+
+@contextlib.contextmanager
+def _process_as_it_was() -> Iterator[None]:
+    threads, interval = torch.get_num_threads(), sys.getswitchinterval()
+    try:
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        sys.setswitchinterval(interval)
+
+
+def _pass_on(stop: StopRequest) -> None:
+    """To return would start a script's next run."""
+    if stop.signal == signal.SIGINT:
+        raise KeyboardInterrupt
+    if stop.signal:
+        raise SystemExit(0)

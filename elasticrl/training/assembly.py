@@ -1,0 +1,158 @@
+"""Builds a peer's model and algorithm from its config, and from what the run has saved."""
+
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from elasticrl import registry
+from elasticrl.algorithms.addons import Addon, Addons
+from elasticrl.algorithms.contract import Algorithm, Parts
+from elasticrl.catalog import Task, build_model, find_task
+from elasticrl.checkpoint.format import Checkpoint, misfit, read_checkpoint
+from elasticrl.config import Config, from_flags
+from elasticrl.config.schedules import Schedules
+from elasticrl.errors import UserError
+from elasticrl.machine import gibibytes, memory_limit
+from elasticrl.models.contract import Model
+from elasticrl.models.normalising import normalisers_of
+from elasticrl.models.runner import Runner
+from elasticrl.saved import config_of, load_weights, without_sources
+from elasticrl.stats import Statistics
+from elasticrl.training.replica import Replica
+
+log = logging.getLogger(__name__)
+
+BYTES_OF_SCALARS_IN_A_FRAME = 40
+Saved = tuple[Path, Checkpoint]
+
+
+class Assembly(NamedTuple):
+    #: After a warm start, with the settings that built the model.
+    config: Config
+    task: Task
+    replica: Replica
+
+
+def assemble(config: Config, resumed: Saved | None, device: torch.device) -> Assembly:
+    """Weights come from the run's own checkpoint, else from a warm start, else are drawn."""
+    source = resumed
+    if config.warmstart_from_path:
+        path = Path(config.warmstart_from_path)
+        source = resumed or (path, read_checkpoint(path))
+        architecture = config_of(source[1], given=config.given).model_settings()
+        config = from_flags(config.to_flags() | architecture, given=config.given)
+    if config.seed is not None:
+        torch.manual_seed(config.seed)
+    task = find_task(config)
+    model = build_model(without_sources(config) if source else config, task)
+    if source:
+        _load(model, config, source, resuming=source is resumed)
+    config.ask_each("prepare_model", model, resumed is not None)
+
+    runner = Runner(
+        model,
+        task.observations,
+        task.actions,
+        device,
+        autocast=config.autocast,
+        compiled=config.compile,
+        environment=config.env.name,
+    )
+    _require_memory(config, task, runner)
+    statistics = Statistics.from_payloads(each.prior() for each in normalisers_of(model) if source)
+    schedules = Schedules(config)
+    addons = _addons(schedules.config, task, runner, statistics)
+    parts = Parts(runner, statistics, config.num_envs, addons)
+    replica = Replica(parts, _algorithm(schedules.config, parts), schedules)
+    if resumed:
+        _resume(replica, resumed[0], resumed[1]["learner_state"])
+    schedules.begin()
+    return Assembly(config, task, replica)
+
+
+def _load(model: Model, config: Config, source: Saved, *, resuming: bool) -> None:
+    path, checkpoint = source
+    if not resuming:
+        load_weights(model, checkpoint, path, "Use the environment that it was trained on.")
+        log.info("Warm start: took all of %s's weights from %s", config.model, path)
+        return
+    changes = ", ".join(config.changes_since(config_of(checkpoint, given=config.given)).values())
+    cure = f"({changes}.) " if changes else ""
+    cure += "Use the settings that it was trained with, or another savedir for a new run."
+    load_weights(model, checkpoint, path, cure)
+    if changes:
+        log.warning("Resuming with changed settings: %s.", changes)
+
+
+def _require_memory(config: Config, task: Task, runner: Runner) -> None:
+    """A lower bound, since it leaves out the activations."""
+    if runner.device.type != "cpu":
+        return
+    shown = [task.observations[key] for key in runner.observation_keys]
+    frame = sum(np.asarray(space.sample()).nbytes for space in shown)
+    frame += 4 * runner.distribution.num_logits + BYTES_OF_SCALARS_IN_A_FRAME
+    unrolls = config.num_envs + 2 * config.batch_size
+    weights = sum(
+        each.nbytes * (4 if each.requires_grad else 1) for each in runner.model.parameters()
+    )
+    needed = weights + unrolls * (config.unroll_length + 1) * frame
+    if needed > memory_limit():
+        raise UserError(
+            f"The model and its unrolls need at least {gibibytes(needed)}, and there is "
+            f"{gibibytes(memory_limit())} of memory. Lower unroll_length, batch_size or "
+            "actor_batch_size."
+        )
+
+
+def _addons(config: Config, task: Task, runner: Runner, statistics: Statistics) -> Addons:
+    """They are shown the observations that the frames hold."""
+    observations = spaces.Dict({key: task.observations[key] for key in runner.model_keys})
+    named = {}
+    for kind, name in list(config.learning_components())[1:]:
+        addon = _built(config, kind, name, Addon, observations, task.actions)
+        addon.to(runner.device).attach(runner, statistics)
+        named[name] = addon
+    return Addons(named, config.num_envs)
+
+
+def _algorithm(config: Config, parts: Parts) -> Algorithm:
+    kind, name = next(config.learning_components())
+    algorithm: Algorithm = _built(config, kind, name, Algorithm, parts)
+    if parts.addons and not algorithm.takes_addons:
+        raise UserError(
+            f"algorithm={name} takes no add-ons, and would pass over "
+            f"{', '.join(parts.addons.named)}. Turn that off, or derive it from Impala or Ppo."
+        )
+    return algorithm
+
+
+def _built(config: Config, kind: str, name: str, base: type, *arguments: Any) -> Any:
+    build = config.component(kind, name)
+    may_fit = issubclass(build, base) if isinstance(build, type) else callable(build)
+    if not (may_fit and isinstance(built := build(*arguments, config), base)):
+        raise UserError(
+            f"{registry.KEYS[kind]}={name} is not a class derived from {base.__name__}."
+        )
+    return built
+
+
+def _resume(replica: Replica, path: Path, state: dict[str, Any]) -> None:
+    saved, own = state.get("addons", {}), replica.addon_states()
+    for name in saved.keys() & own.keys():
+        addon = replica.addons.named[name]
+        if reason := misfit(addon, saved[name]):
+            raise UserError(
+                f"{path} does not fit the add-on {name}: {reason}. Use the settings that it was "
+                "trained with, or another savedir for a new run."
+            )
+        addon.load_state_dict(saved[name])
+    if list(saved) != list(own) and "optimizer" in state:
+        # The optimizer numbers the add-ons' parameters after the model's, and those have moved.
+        count = len(list(replica.runner.model.parameters()))
+        entries = {key: each for key, each in state["optimizer"]["state"].items() if key < count}
+        state = state | {"optimizer": state["optimizer"] | {"state": entries}}
+    replica.load_state_dict(state)

@@ -1,0 +1,220 @@
+"""Starts one peer from its config, runs it, and leaves nothing behind."""
+
+import logging
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from elasticrl import vtrace
+from elasticrl.algorithms.optimizers import arithmetic_fingerprint
+from elasticrl.checkpoint.checkpointer import Checkpointer
+from elasticrl.checkpoint.folder import load_newest, read_header
+from elasticrl.checkpoint.format import position, progress_of
+from elasticrl.cluster import Progress
+from elasticrl.config import Config
+from elasticrl.envs import EnvPool
+from elasticrl.envs.swarming import Swarming
+from elasticrl.errors import RunError, UserError
+from elasticrl.machine import available_cores
+from elasticrl.reporting.outputs import open_sinks
+from elasticrl.reporting.run_directory import RunDirectory
+from elasticrl.reporting.sink import Sink
+from elasticrl.reporting.text_log import FileHandler, ScreenHandler, logging_to
+from elasticrl.signals import StopRequest
+from elasticrl.training import resources
+from elasticrl.training.actor import Actor
+from elasticrl.training.assembly import Assembly, assemble
+from elasticrl.training.evaluator import Evaluator
+from elasticrl.training.joining import announce_savedir, open_group
+from elasticrl.training.learner import Learner
+from elasticrl.training.monitor import Monitor
+from elasticrl.training.peer import Peer
+
+log = logging.getLogger(__name__)
+
+
+def run_peer(
+    config: Config,
+    stop: StopRequest,
+    sinks: Sequence[Sink] = (),
+    on_assembled: Callable[[Assembly], None] = lambda _: None,
+) -> bool:
+    """Train until the run is finished (True) or `stop` is set (False). `sinks` get its rows too."""
+    resources.keep_freed_memory()
+    with logging_to(ScreenHandler(), config.log_fmt), _explaining_gpu_memory():
+        while True:
+            with ExitStack() as stack:
+                if (prepared := _prepare(stack, config, stop, sinks)) is None:
+                    return True
+                peer, assembly = prepared
+                on_assembled(assembly)
+                if _take_part(stack, peer, assembly):
+                    return peer.finished
+
+
+@contextmanager
+def _explaining_gpu_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "The GPU is out of memory. Set micro_batch_size below batch_size, lower "
+            f"actor_batch_size, or set autocast=true. ({str(error).partition(chr(10))[0][:200]})"
+        ) from error
+
+
+def _prepare(
+    stack: ExitStack, config: Config, stop: StopRequest, sinks: Sequence[Sink]
+) -> tuple[Peer, Assembly] | None:
+    """A peer with the run's saved state, if there is any; None if that is already finished."""
+    torch.set_num_threads(1)  # so that the first weights do not depend on the machine's size
+    device = resources.choose_device(config.device)
+    try:
+        resumed = load_newest(Path(config.savedir))
+    except OSError as error:
+        raise UserError(
+            f"Cannot read {config.savedir}: {error.strerror}. Check savedir."
+        ) from error
+    progress = progress_of(resumed[1]) if resumed else Progress()
+    if progress.steps >= config.total_steps:
+        log.info(
+            "The run in %s is already finished, with %s steps. To go on, raise total_steps; "
+            "to start afresh, choose another group or savedir.",
+            *(config.savedir, f"{progress.steps:,}"),
+        )
+        return None
+
+    directory = RunDirectory(config)
+    directory.create()
+    stack.enter_context(logging_to(FileHandler(directory.localdir), config.log_fmt))
+    assembly = assemble(config, resumed, device)
+    directory.link_latest()
+    peer = _make_peer(stack, assembly, directory, stop, sinks)
+    if resumed:
+        peer.accumulator.set_progress(progress)
+        log.info("Resumed %s, at %s steps", resumed[0], f"{progress.steps:,}")
+    return peer, assembly
+
+
+def _take_part(stack: ExitStack, peer: Peer, assembly: Assembly) -> bool:
+    """False if the peer has to start again, from a checkpoint that it has not seen."""
+    if peer.join():
+        if _has_missed_a_checkpoint(peer):
+            return False
+        announce_savedir(peer.group, peer.accumulator, assembly.config.savedir)
+        try:
+            _train(stack, peer, assembly)
+        except RunError:
+            with suppress(RunError):
+                peer.leave()  # what was learned before the failure is still good
+            raise
+    peer.leave()
+    _say_goodbye(peer)
+    return True
+
+
+def _has_missed_a_checkpoint(peer: Peer) -> bool:
+    """Others may have trained, saved and left, all while this peer was starting or waiting."""
+    held, latest = peer.accumulator.progress(), peer.checkpointer.latest
+    if not held.run_id:
+        return latest.exists()
+    # A follower is often a little behind what its leader has just saved.
+    saved = read_header(latest) if peer.accumulator.is_leader() else None
+    return saved is not None and position(saved) > (held.steps, held.version)
+
+
+def _make_peer(
+    stack: ExitStack,
+    assembly: Assembly,
+    directory: RunDirectory,
+    stop: StopRequest,
+    more_sinks: Sequence[Sink],
+) -> Peer:
+    config, _, replica = assembly
+    model, device, flags = replica.runner.model, replica.runner.device, config.to_flags()
+    size = sum(parameter.numel() for parameter in model.parameters())
+    directory.describe_peer(flags=flags, model_numel=size)
+    log.info(
+        "Peer %s trains %s (%s parameters) on %s. Device: %s. V-trace: %s. Saving to %s",
+        *(config.local_name, config.model, f"{size:,}", config.env.name),
+        *(device, vtrace.implementation(device), config.savedir),
+    )
+    if unused := config.unused_keys_set():
+        log.warning("These keys do nothing in this run, as in hihack: %s.", ", ".join(unused))
+
+    group, accumulator = open_group(stack, config, config, replica.modules)
+    accumulator.set_settings(config.update_settings())
+    accumulator.set_arithmetic(arithmetic_fingerprint(device, config))
+    accumulator.set_checksum_tensors(replica.algorithm.replicated_tensors)
+    sinks = stack.enter_context(open_sinks(config, flags, directory))
+    monitor = Monitor(replica, group, accumulator, [*sinks, *more_sinks], config)
+    checkpointer = Checkpointer(
+        directory.savedir, directory.localdir, replica, accumulator, config, flags
+    )
+    evaluator = Evaluator(checkpointer, directory.localdir, config, str(device))
+    stack.enter_context(closing(evaluator))
+    parts = (group, accumulator, replica, monitor, checkpointer, evaluator, directory)
+    return Peer(*parts, stop, config.total_steps)
+
+
+def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
+    """Environments start only now, so that a peer that is refused has started none."""
+    if peer.finished:
+        return
+    config, task, replica = assembly
+    runner, algorithm = replica.runner, replica.algorithm
+    size = sum(parameter.numel() for parameter in runner.model.parameters())
+    plan = resources.plan_cores(config, available_cores(), runner.device, size)
+    torch.set_num_threads(plan.threads)
+    env_seed, action_seed, learner_seed = _seeds(config, peer)
+    torch.manual_seed(learner_seed)
+
+    stack.enter_context(closing(algorithm)).start([learner_seed])
+    actor = None
+    if algorithm.needs_environments:
+        pool = EnvPool(
+            partial(Swarming, task.create_env) if config.swarm_states else task.create_env,
+            plan.workers,
+            config.actor_batch_size,
+            config.num_actor_batches,
+            seed=env_seed,
+            step_timeout=config.env.step_timeout,
+            observation_keys=runner.observation_keys,
+            vectorized=task.vectorized,
+            first_ready=config.first_ready,
+        )
+        actor = Actor(stack.enter_context(pool), runner, config, action_seed, algorithm.observe)
+    learner = Learner(
+        algorithm,
+        peer.accumulator,
+        actor,
+        peer.stopwatch,
+        overlap_acting=plan.overlap_acting,
+        should_stop=lambda: bool(peer.stop),
+    )
+    peer.train(actor, stack.enter_context(closing(learner)))
+
+
+def _seeds(config: Config, peer: Peer) -> list[int]:
+    """A stream of its own for each restart and each peer, which a lone peer can repeat."""
+    entropy = None
+    if config.seed is not None:
+        is_alone = len(peer.group.members()) == 1
+        name = 0 if is_alone else zlib.crc32(config.local_name.encode(errors="replace"))
+        entropy = [config.seed, peer.directory.launches(), peer.replica.trained_steps, name]
+    return [int(word) for word in np.random.SeedSequence(entropy).generate_state(3)]
+
+
+def _say_goodbye(peer: Peer) -> None:
+    steps, seconds = peer.replica.trained_steps, peer.replica.books.train_time
+    if peer.finished:
+        log.info("Finished: %s steps in %.1f s of training.", f"{steps:,}", seconds)
+    elif peer.stop.signal:
+        log.info(
+            "Left on %s at %s steps. The same command resumes.", peer.stop.signal.name, f"{steps:,}"
+        )
