@@ -7,6 +7,7 @@ no installing.
 
 import functools
 import pkgutil
+import zlib
 from fnmatch import fnmatchcase
 from importlib.metadata import EntryPoint, PathDistribution, entry_points
 from pathlib import Path
@@ -91,6 +92,13 @@ def name_of(component: Any) -> str:
             return name
     except (ImportError, AttributeError, ValueError):
         pass
+    if isinstance(component, functools.partial):  # hashed, since names are exported
+        plain = [
+            (key, each)
+            for key, each in (*enumerate(component.args), *component.keywords.items())
+            if isinstance(each, str | int | float)
+        ]
+        name += f" {zlib.crc32(repr(sorted(plain, key=repr)).encode()):08x}"
     return f"{UNIMPORTABLE}{name}>"
 
 

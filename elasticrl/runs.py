@@ -15,11 +15,13 @@ import torch
 
 from elasticrl.catalog import family_of
 from elasticrl.checkpoint.folder import read_header
-from elasticrl.checkpoint.format import read_checkpoint
-from elasticrl.config import DEFAULT_CONFIG, Config, from_flags, load_config
+from elasticrl.checkpoint.format import Checkpoint, contents, read_checkpoint
+from elasticrl.config import DEFAULT_CONFIG, Config, load_config
+from elasticrl.config.composing import dotted
 from elasticrl.errors import UserError
 from elasticrl.files import CHECKPOINT, absolute
 from elasticrl.models.contract import Model
+from elasticrl.registry import UNIMPORTABLE
 from elasticrl.reporting.history import NoRows, read_evaluations, read_history
 from elasticrl.reporting.sink import Row, Sink
 from elasticrl.reporting.watchers import Callback, ProgressBar
@@ -112,13 +114,12 @@ def load_run(savedir: PathLike, **settings: Any) -> Run:
     be imported, such as lambdas.
     """
     folder = absolute(os.fspath(savedir))
-    if (folder / CHECKPOINT).exists():
-        checkpoint = read_checkpoint(folder, header_only=True)
-        return Run(folder, config_of(checkpoint, changes=settings))
-    for file in sorted(folder.glob("peers/*/meta.json")):
-        with contextlib.suppress(ValueError):  # a peer may have died while writing it
-            return Run(folder, from_flags(json.loads(file.read_text())["flags"], changes=settings))
-    raise UserError(f"{folder} holds no run. Give a savedir, such as runs/elasticrl/cartpole.")
+    checkpoint = _description(folder)
+    config = config_of(checkpoint, changes=settings)
+    for key in checkpoint["flags"].keys() - vars(config).keys():
+        if not hasattr(config, key):  # the key of a component that cannot be imported here
+            setattr(config, key, checkpoint["flags"][key])
+    return Run(folder, config)
 
 
 def load_runs(folder: PathLike, **settings: Any) -> list[Run]:
@@ -133,11 +134,26 @@ def load_runs(folder: PathLike, **settings: Any) -> list[Run]:
     return [load_run(savedir, **settings) for savedir in sorted(savedirs)]
 
 
+def _description(savedir: Path) -> Checkpoint:
+    """The checkpoint without its tensors; or, before the first is saved, only its flags."""
+    if (savedir / CHECKPOINT).exists():
+        return read_checkpoint(savedir, header_only=True)
+    for file in sorted(savedir.glob("peers/*/meta.json")):
+        with contextlib.suppress(ValueError):  # a peer may have died while writing it
+            return contents({}, json.loads(file.read_text())["flags"])
+    raise UserError(f"{savedir} holds no run. Give a savedir, such as runs/elasticrl/cartpole.")
+
+
 def _configured(recipe: PathLike | None, settings: Mapping[str, Any]) -> Config:
+    settings = dotted(settings)
+    if callable(settings.get("env.name")):  # which makes one environment, whatever the recipe's did
+        settings = {"env.vectorized": False} | settings
     if recipe is not None or not any(key.partition(".")[0] == "env" for key in settings):
         return load_config(os.fspath(recipe or DEFAULT_CONFIG), changes=settings)
     first = load_config(None, changes={"model": "auto"} | dict(settings))
-    group = re.sub(r"[^\w-]+", "-", re.split(r"[:.]", first.env.name)[-1]).strip("-")
+    group = re.sub(r"[^\w-]+", "-", re.split(r"[:.]", first.env.name.partition(" ")[0])[-1]).strip(
+        "-"
+    )
     usual = {"model": family_of(first).default_model, "group": group or "run"}
     return load_config(None, changes=usual | dict(settings))
 
@@ -147,15 +163,21 @@ def _finished_run(config: Config) -> Run:
     savedir = Path(config.savedir)
     header = read_header(savedir / CHECKPOINT) or read_checkpoint(savedir)
     saved = config_of(header, given=config.given)
-    changes = config.changes_since(saved)
-    if config.seed != saved.seed:
-        changes["seed"] = f"seed was {saved.seed} and is {config.seed}"
-    for key in ("total_steps", *(saved.model_settings() if config.warmstart_from_path else ())):
-        changes.pop(key, None)
-    if changes:
+    advice = "Give this one its own group or savedir, or call load_run."
+    keys = [key for key, role in config.roles().items() if role.export or role.path]
+    passed_over = {"total_steps", "savedir", "localdir"}
+    passed_over |= saved.model_settings().keys() if config.warmstart_from_path else set()
+    changes = config.changes_since(saved, also=[*keys, "autocast"])
+    if told := [
+        text for key, text in changes.items() if key not in passed_over and not config.connect
+    ]:
         raise UserError(
-            f"{savedir} holds a finished run with other settings ({', '.join(changes.values())}). "
-            "Give this one its own group or savedir."
+            f"{savedir} holds a finished run with other settings ({', '.join(told)}). {advice}"
+        )
+    if not config.connect and any(name.startswith(UNIMPORTABLE) for _, name in config.given):
+        raise UserError(
+            f"{savedir} holds a finished run, and there is no telling whether it had the same "
+            f"lambdas or local classes. {advice}"
         )
     return Run(savedir, saved)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from elasticrl.checkpoint.format import Checkpoint, misfit, read_checkpoint
 from elasticrl.config import Config, from_flags
 from elasticrl.config.schema import Components
 from elasticrl.envs import EnvPool
+from elasticrl.envs.masks import MASK_KEY, mask_of, with_mask
 from elasticrl.envs.retiring import Retiring
 from elasticrl.envs.spaces import keyed
 from elasticrl.errors import UserError
@@ -26,8 +28,9 @@ from elasticrl.models.stepping import Stepper
 from elasticrl.models.uniform import Uniform
 
 MOST_ENVIRONMENTS = 32
+NO_MASK = "With no action_mask, the player may take illegal actions. Pass it the step's info too."
 PathLike = str | os.PathLike[str]
-Player = Callable[[Any, float, bool], np.ndarray | int]
+Player = Callable[..., np.ndarray | int]
 
 
 @dataclasses.dataclass
@@ -100,15 +103,26 @@ class Agent:
         return dataclasses.replace(self, model=model)
 
     def player(self, seed: int | None = None, greedy: bool = False) -> Player:
-        """Plays one environment: (observation, reward, is it an episode's first?) to an action."""
+        """Plays one environment: (observation, reward, is it an episode's first?) to an action.
+
+        A fourth argument is the step's `info`, for an environment whose action mask is there.
+        """
         runner = self.runner(torch.device("cpu"))
         stepper = Stepper(runner, 1, None if greedy else _generator(seed, runner.device))
 
         @torch.no_grad()
-        def play(observation: Any, reward: float, first: bool) -> np.ndarray | int:
+        def play(
+            observation: Any, reward: float, first: bool, info: Any = None
+        ) -> np.ndarray | int:
+            seen = keyed(observation)
+            if runner.masks and MASK_KEY not in seen:
+                if info is not None and MASK_KEY in info:
+                    seen = with_mask(seen, mask_of(info))
+                else:
+                    warnings.warn(NO_MASK, stacklevel=2)
             batch = {
                 key: np.asarray(value, self.task.observations[key].dtype)[None]
-                for key, value in keyed(observation).items()
+                for key, value in seen.items()
                 if key in runner.observation_keys
             }
             frame = stepper.step(batch, np.array([reward], np.float32), np.array([first]))
@@ -139,7 +153,7 @@ def agent_of(
 
 
 def configured_agent(config: Config, checkpoint: Checkpoint, path: PathLike) -> Agent:
-    config.check()
+    config.check_values()
     task = find_task(config)
     model = build_model(without_sources(config), task)
     load_weights(model, checkpoint, path)

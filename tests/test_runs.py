@@ -7,6 +7,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -145,9 +146,38 @@ def test_with_connect_a_call_is_one_peer_even_off_the_main_thread(lab):
 def test_a_finished_run_is_returned_only_for_its_own_settings():
     first = elasticrl.train("debug", total_steps=32, seed=1)
     assert elasticrl.train("debug", total_steps=32, seed=1).metrics == first.metrics
-    for change in ({"seed": 2}, {"seed": 1, "entropy_cost": 0.5}):
+    for change in ({"seed": 2}, {"entropy_cost": 0.5}, {"actor_batch_size": 8}):
         with pytest.raises(UserError, match="finished run with other settings"):
-            elasticrl.train("debug", total_steps=32, **change)
+            elasticrl.train("debug", total_steps=32, **{"seed": 1} | change)
+
+
+def test_a_function_replaces_a_recipes_vector_environment_and_is_never_mistaken_for_another():
+    def train(env):
+        return elasticrl.train("cartpole", env=env, total_steps=1, num_actor_cpus=0)
+
+    short, long = (partial(gymnasium.make, "CartPole-v1", max_episode_steps=n) for n in (2, 3))
+    assert train({"name": short}).agent.evaluate(1) == [2]
+    with pytest.raises(UserError, match=r"env\.name was"):
+        train(long)
+    with pytest.raises(UserError, match="no telling"):
+        train(short)
+
+
+def test_a_run_opens_without_its_addon_whose_settings_can_still_be_read():
+    class Local(elasticrl.Addon):
+        @dataclass
+        class Settings:
+            local_cost: float = 0.0
+
+    own = {"addons": [Local], "local_cost": 0.3, "schedules": {"local_cost": [(0, 0.3), (9, 0)]}}
+    run = elasticrl.load_run(elasticrl.train("debug", total_steps=32, **own).savedir)
+    assert run.config.local_cost == 0.3
+    assert len(run.agent.evaluate(2)) == 2
+
+
+def test_only_true_stops_a_run():
+    run = elasticrl.train("debug", total_steps=96, log_interval=1e-9, callback=len)
+    assert run.metrics[-1]["global/env_train_steps"] == 96
 
 
 def test_a_grids_runs_are_found(tmp_path):

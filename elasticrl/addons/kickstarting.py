@@ -6,11 +6,12 @@ from gymnasium import spaces
 
 from elasticrl.addons.config import KickstartingConfig
 from elasticrl.algorithms.addons import Addon
+from elasticrl.checkpoint.format import read_checkpoint
 from elasticrl.envs.masks import observed
 from elasticrl.errors import UserError
 from elasticrl.models.contract import State, Tensors
 from elasticrl.models.runner import Runner
-from elasticrl.saved import load_agent
+from elasticrl.saved import agent_of
 from elasticrl.stats import Statistics
 
 TEACHER_LOGITS = "teacher_logits"
@@ -26,7 +27,8 @@ class Kickstarting(Addon):
         self.config = config
         if not config.kickstarting_path:
             raise UserError("Kickstarting needs a teacher: set kickstarting_path=CHECKPOINT.")
-        self._agent = agent = load_agent(config.kickstarting_path)
+        path = config.kickstarting_path
+        self._agent = agent = agent_of(read_checkpoint(path), path, given=config.given)
         theirs = observed(agent.task.observations)
         reads = agent.model.observation_keys or tuple(theirs)
         sees_the_same = all(

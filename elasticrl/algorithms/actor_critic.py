@@ -9,6 +9,7 @@ from elasticrl.algorithms.config import ActorCriticConfig
 from elasticrl.algorithms.contract import Algorithm, Batch, Frame, Parts
 from elasticrl.algorithms.optimizers import build_optimizer
 from elasticrl.algorithms.unrolls import UnrollQueue, Unrolls
+from elasticrl.errors import UserError
 from elasticrl.models.contract import Tensors
 from elasticrl.models.normalising import normalisers_of
 from elasticrl.stats import Statistics
@@ -97,6 +98,15 @@ class ActorCritic(Algorithm):
             return advantages
         mean, deviation = normaliser or mean_and_deviation(advantages)
         return (advantages - mean) / deviation
+
+
+def require_each_step(terms: Tensors, steps: Tensor) -> None:
+    """An overridden `loss` that gave a mean would be divided by the batch's size again."""
+    if terms["total_loss"].shape != steps.shape:
+        raise UserError(
+            f"loss() must give a total_loss for each step, {list(steps.shape)}, not "
+            f"{list(terms['total_loss'].shape)}."
+        )
 
 
 def sum_of_means(terms: Tensors) -> Tensor:

@@ -11,6 +11,7 @@ from elasticrl.algorithms.actor_critic import (
     baseline_error,
     mean_and_deviation,
     named_outputs,
+    require_each_step,
     sum_of_means,
 )
 from elasticrl.algorithms.config import ActorCriticConfig
@@ -109,6 +110,7 @@ class Impala(ActorCritic):
         for frames, state, _ in parts:
             outputs, _ = self.runner.forward(frames, state)
             terms = self.loss(frames, outputs, normaliser)
+            require_each_step(terms, frames["done"][1:])
             if extra := self.addons.losses(frames, outputs, taken={*terms, *once}):
                 terms |= extra | {"total_loss": terms["total_loss"] + sum_of_means(extra)}
             transitions = self.config.unroll_length * batch.samples

@@ -1,6 +1,7 @@
 """Builds the optimizer that a config names, from torch's own."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from elasticrl import registry
 from elasticrl.algorithms.optimizer import ADAMS, ClippedAdam, ClippedOptimizer
 from elasticrl.errors import UserError
 
@@ -26,6 +28,7 @@ def build_optimizer(modules: Iterable[nn.Module], config: Any) -> ClippedOptimiz
 class TorchOptimizer(ClippedOptimizer):
     def __init__(self, parameters: Iterable[nn.Parameter], config: Any, groups: Any = ()) -> None:
         super().__init__(parameters, config, groups)
+        self._builder = config.component("optimizers", config.optimizer)
         self._optimizers = list(self._build())
         self._owners = {p: o for o in self._optimizers for g in o.param_groups for p in g["params"]}
 
@@ -40,10 +43,32 @@ class TorchOptimizer(ClippedOptimizer):
                 for group in optimizer.param_groups:
                     ours = self._groups[group["number"]]
                     group["lr"] = rate * ours.lr_scale
-                    if decay := self._decay(ours):
+                    # A function may have given its optimizer a decay of its own.
+                    if (decay := self._decay(ours)) or isinstance(self._builder, type):
                         group["weight_decay"] = decay
                 optimizer.step()
         return norm
+
+    def state_dict(self) -> dict[str, Any]:
+        """An optimizer from outside torch may keep state that belongs to no one parameter."""
+        if registry.is_built_in("optimizers", self._config.optimizer):
+            return super().state_dict()
+        (optimizer,) = self._optimizers
+        groups = [
+            {k: v for k, v in each.items() if k != "params"} for each in optimizer.param_groups
+        ]
+        other = {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
+        return super().state_dict() | {"shared": {"groups": groups, "state": other}}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        super().load_state_dict(saved)
+        if saved.get("name") == self._config.optimizer and (
+            shared := copy.deepcopy(saved.get("shared"))
+        ):
+            (optimizer,) = self._optimizers
+            optimizer.state.update(shared["state"])
+            for group, entries in zip(optimizer.param_groups, shared["groups"], strict=False):
+                group.update(entries | {"number": group["number"]})
 
     def _entry(self, place: int) -> dict[str, Any]:
         parameter = self._parameters[place]
@@ -60,7 +85,7 @@ class TorchOptimizer(ClippedOptimizer):
 
     def _build(self) -> Iterator[torch.optim.Optimizer]:
         config, rate = self._config, self.learning_rate(0)
-        build = config.component("optimizers", config.optimizer)
+        build = self._builder
         if config.optimizer == "muon":
             if matrices := self._torch_groups(lambda parameter: parameter.ndim == 2):
                 # Scaled so that one learning rate serves Muon and AdamW alike.
@@ -79,6 +104,10 @@ class TorchOptimizer(ClippedOptimizer):
         optimizer = build(self._torch_groups(lambda _: True), lr=rate, **options)
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise UserError(f"optimizer={config.optimizer} gave no torch.optim.Optimizer.")
+        if "lr" in getattr(build, "keywords", ()) or optimizer.defaults.get("lr", rate) != rate:
+            raise UserError(
+                f"optimizer={config.optimizer} sets its own lr: use adam_learning_rate."
+            )
         if "weight_decay" not in optimizer.defaults and any(map(self._decay, self._groups)):
             raise UserError(
                 f"optimizer={config.optimizer} has no weight decay: set weight_decay=0."

@@ -14,6 +14,7 @@ from elasticrl.algorithms.actor_critic import (
     baseline_error,
     mean_and_deviation,
     named_outputs,
+    require_each_step,
     sum_of_means,
 )
 from elasticrl.algorithms.config import PpoConfig
@@ -72,6 +73,7 @@ class Ppo(ActorCritic):
         ):
             outputs, _ = self.runner.forward(frames, state)
             terms = self.loss(frames, outputs, normaliser)
+            require_each_step(terms, frames["done"])
             logged = terms | named_outputs(outputs) | {"policy_lag": version - frames["version"]}
             once, self._uncounted = self._uncounted, {}
             yield Loss(terms["total_loss"].sum() / advantages.numel(), logged | once)

@@ -6,17 +6,19 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Transformer
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from elasticrl.cli.lifetime import Train, run_until_stopped
 from elasticrl.cli.pinning import literal
 from elasticrl.cli.settings import config_from
-from elasticrl.config.loading import quoted
+from elasticrl.config.loading import NAMING_KEYS, quoted
 from elasticrl.errors import UserError
 from elasticrl.signals import LEAVE_SIGNALS
 
@@ -30,11 +32,14 @@ def run_all(args: argparse.Namespace, train: Train) -> int:
     sweeps = {key: values for key, values in sweeps.items() if not key.startswith("hydra")}
     fixed = [w for w in args.overrides if w not in for_hydra and _sweep(w)[0] not in sweeps]
     base = argparse.Namespace(**vars(args) | {"overrides": fixed})
+    # A swept component may be what declares another key.
+    named = [f"{key}={values[0]}" for key, values in sweeps.items() if key in NAMING_KEYS]
     for key, values in sweeps.items():
         for value in values:
-            config_from(base, f"{key}={value}")  # refuse a mistake before the first job starts
+            config_from(base, *named, f"{key}={value}")  # refuse a mistake before any job starts
 
-    folder = Path(config_from(base).savedir, "multirun")
+    unswept = config_from(base, *named).savedir
+    folder = Path(unswept, "multirun")
     choices = [f"+choice{n}=range({len(values)})" for n, values in enumerate(sweeps.values())]
     sys.argv[1:] = ["--multirun", f"hydra.sweep.dir={quoted(str(folder))}", *for_hydra, *choices]
 
@@ -45,7 +50,7 @@ def run_all(args: argparse.Namespace, train: Train) -> int:
             f"{key}={values[chosen[f'choice{n}']]}"
             for n, (key, values) in enumerate(sweeps.items())
         ]
-        overrides = [*fixed, *picks, *_own_savedir(base, picks)]
+        overrides = [*fixed, *picks, *_own_savedir(base, picks, unswept)]
         _run_one(argparse.Namespace(**vars(base) | {"overrides": overrides}), train)
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra turns every error into a traceback and status 1
@@ -79,13 +84,18 @@ def _sweep(override: str) -> tuple[str, list[str]]:
     except HydraException:
         return key, []
     is_finite = parsed.is_sweep_override() and parsed.is_discrete_sweep()
-    return key, list(parsed.sweep_string_iterator()) if is_finite else []
+    return key, list(map(str, parsed.sweep_iterator(_spelled))) if is_finite else []
 
 
-def _own_savedir(base: argparse.Namespace, picks: list[str]) -> list[str]:
+def _spelled(value: Any) -> Any:
+    """Text goes as it is, since Hydra's spelling would escape the colon of module:Class."""
+    return value if isinstance(value, str) else Transformer.str(value)
+
+
+def _own_savedir(base: argparse.Namespace, picks: list[str], unswept: str) -> list[str]:
     """Jobs that connect to a broker are peers of one run. Others would resume each other's."""
     config = config_from(base, *picks)
-    if config.connect or not picks or config.savedir != config_from(base).savedir:
+    if config.connect or not picks or config.savedir != unswept:
         return []
     name = ",".join(picks).replace("/", "_")
     savedir, group = Path(config.savedir, name), f"{config.group}-{name}"

@@ -13,6 +13,9 @@ from elasticrl.envs.config import task_names
 from elasticrl.errors import UserError
 from elasticrl.settings import ARCHITECTURE, own_fields
 
+#: The types that a checkpoint can hold as plain data.
+STORABLE = (*WORDS, NoneType, Literal, Any)
+
 
 class Composed(NamedTuple):
     schema: type[Config]
@@ -35,23 +38,24 @@ def compose(values: Mapping[str, Any], given: Components) -> Composed:
     declared = {key: each for key in outside if (each := settings_of(outside[key]))}
     added = {key: each for key, each in declared.items() if each not in Config.__mro__}
     _check_keys(added)
-    # A model's own keys build it, unless they say otherwise.
-    own = [each for (kind, _), each in added.items() if kind == "models"]
+    of_models = [each for (kind, _), each in added.items() if kind == "models"]
     namespace = {
-        "check": Config.check,
+        "check": Config.check,  # which calls the others
         "outside": MappingProxyType(outside),
         "given": MappingProxyType(dict(given)),
-        "usual_roles": {
-            base: ARCHITECTURE
-            for each in own
-            for base in each.__mro__
-            if base not in Config.__mro__
-        },
+        "usual_roles": {part: ARCHITECTURE for each in of_models for part in _new_parts(each)},
     }
     bases = (*without_ancestors(list(dict.fromkeys(added.values()))), Config)
-    return Composed(
-        dataclasses.make_dataclass("Config", [], bases=bases, namespace=namespace), failures
-    )
+    schema = dataclasses.make_dataclass("Config", [], bases=bases, namespace=namespace)
+    return Composed(schema, failures)
+
+
+def dotted(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """With `env` as `env.name`, or as a key for each of its entries."""
+    result = dict(changes)
+    env = result.pop("env", {})
+    entries = env if isinstance(env, Mapping) else {"name": env}
+    return {f"env.{key}": value for key, value in entries.items()} | result
 
 
 def with_names(changes: Mapping[str, Any]) -> tuple[dict[str, Any], Components]:
@@ -71,17 +75,12 @@ def with_names(changes: Mapping[str, Any]) -> tuple[dict[str, Any], Components]:
             name += "'"
         return name
 
-    result = dict(changes)
-    if "env" in result and not isinstance(result["env"], Mapping):
-        result["env.name"] = result.pop("env")
+    result = dotted(changes)
     for kind, key in registry.KEYS.items():
-        if key in result:
-            is_list = kind == "addons"
-            values = (
-                result[key] if is_list and isinstance(result[key], list | tuple) else [result[key]]
-            )
-            names = [named(kind, value) for value in values]
-            result[key] = names if is_list else names[0]
+        if kind == "addons" and isinstance(result.get(key), list | tuple):
+            result[key] = [named(kind, value) for value in result[key]]
+        elif result.get(key) is not None:
+            result[key] = named(kind, result[key])
     return result, given
 
 
@@ -104,29 +103,36 @@ def _may_be_outside(kind: str, name: str) -> bool:
     return attribute.isidentifier() if module else bool(registry.registered(kind, name))
 
 
+def _new_parts(settings: type) -> list[type]:
+    return [each for each in settings.__mro__ if each not in Config.__mro__]
+
+
 def _check_keys(added: Mapping[tuple[str, str], type]) -> None:
-    owners: dict[str, type] = {}
+    owners: dict[str, type] = dict.fromkeys([*Config.__dataclass_fields__, *dir(Config)], Config)
     for (kind, name), settings in added.items():
         whose = f"{registry.KEYS[kind]}={name}"
-        if "__dataclass_fields__" not in vars(settings):
-            raise UserError(f"The Settings of {whose} must be a dataclass: add @dataclass.")
-        for part in (each for each in settings.__mro__ if each not in Config.__mro__):
-            inherited = {
-                key for base in part.__bases__ for key in getattr(base, "__dataclass_fields__", ())
-            }
+        options = vars(settings).get("__dataclass_params__")
+        if options is None or options.frozen:
+            raise UserError(f"The Settings of {whose} must be a plain dataclass: add @dataclass.")
+        for part in _new_parts(settings):
             for field in own_fields(part):
-                key, about = field.name, f"The setting '{field.name}' of {whose}"
-                is_taken = key in Config.__dataclass_fields__ or hasattr(Config, key)
-                if key not in inherited and (is_taken or owners.setdefault(key, part) is not part):
+                about = f"The setting '{field.name}' of {whose}"
+                _check_field(part, field, about)
+                is_inherited = any(_declares(base, field.name) for base in part.__bases__)
+                if not is_inherited and owners.setdefault(field.name, part) is not part:
                     raise UserError(
                         f"{about} is already a key. Rename it; or, to change a default, derive "
                         "Settings from the class that has it."
                     )
-                if field.default is field.default_factory is dataclasses.MISSING:
-                    raise UserError(f"{about} needs a default.")
-                kinds = alternatives(typing.get_type_hints(part)[key])
-                if any(
-                    (typing.get_origin(k) or k) not in (*WORDS, NoneType, Literal, Any)
-                    for k in kinds
-                ):
-                    raise UserError(f"{about} must be a number, a bool, text, a list or a dict.")
+
+
+def _declares(settings: type, key: str) -> bool:
+    return key in getattr(settings, "__dataclass_fields__", ())
+
+
+def _check_field(owner: type, field: dataclasses.Field, about: str) -> None:
+    if field.default is field.default_factory is dataclasses.MISSING:
+        raise UserError(f"{about} needs a default.")
+    kinds = alternatives(typing.get_type_hints(owner)[field.name])
+    if not all((typing.get_origin(kind) or kind) in STORABLE for kind in kinds):
+        raise UserError(f"{about} must be a number, a bool, text, a list or a dict.")

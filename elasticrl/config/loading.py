@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from elasticrl import registry
 from elasticrl.config.composing import compose, with_names
+from elasticrl.config.schedules import refuse_overruled
 from elasticrl.config.schema import Components, Config
 from elasticrl.config.values import alternatives, build, key_types, unknown_key
 from elasticrl.errors import UserError, suggestion
@@ -57,6 +58,9 @@ def load_config(
     config: Config = build(schema, _resolved(_without_nulls(values)))
     if checked:
         config.check()
+        refuse_overruled(
+            config, [*(changes or ()), *(each.partition("=")[0].lstrip("+") for each in overrides)]
+        )
     for key, path in config.paths().items():
         setattr(config, key, str(absolute(path)))
     return config
@@ -97,7 +101,10 @@ def _filled(
     keys = {*written, *changed, *(re.split("[=.]", each.lstrip("+"))[0] for each in overrides)}
     if failures and not all(key in defaults or key.startswith("hydra") for key in keys):
         raise failures[0]  # the keys that are unknown may be that component's
-    return schema, _merged(_overridden(_merged(defaults, written), overrides, schema), changed)
+    values = _merged(_overridden(_merged(defaults, written), overrides, schema), changed)
+    if isinstance(schedules := values["schedules"] or {}, dict):  # null takes a schedule off
+        values["schedules"] = {key: each for key, each in schedules.items() if each is not None}
+    return schema, values
 
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:

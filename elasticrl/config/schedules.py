@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import math
 import sys
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -77,6 +78,16 @@ def check_schedules(config: Any) -> None:
             )
         for _, value in _points(key, written):
             dataclasses.replace(config, schedules={}, **{key: value or ALMOST_ZERO}).check()
+
+
+def refuse_overruled(config: Any, keys_set: Iterable[str]) -> None:
+    """A value that was given by hand, as in a sweep, must not lose to a schedule in silence."""
+    for key in config.schedules.keys() & set(keys_set):
+        if getattr(config, key) != _points(key, config.schedules[key])[0][1]:
+            raise UserError(
+                f"{key}={getattr(config, key)} would do nothing, since schedules.{key} sets it. "
+                f"Leave it out, or add schedules.{key}=null."
+            )
 
 
 def _points(key: str, written: Any) -> Points:

@@ -128,9 +128,13 @@ class Config(_BuiltIn):
 
     def check(self) -> None:
         self._check_names()
+        self.check_values()
+        check_schedules(self)
+
+    def check_values(self) -> None:
+        """Enough for playing, which needs no algorithm, add-on or optimizer."""
         self.ask_each("check")
         self.env.check()
-        check_schedules(self)
         if not self.rotate_tasks and len(self.tasks or ()) > self.num_envs:
             raise UserError(
                 f"{self.num_envs} environments cannot each keep to one task and play them all. "
@@ -180,10 +184,13 @@ class Config(_BuiltIn):
             "env.max_episode_steps": self.env.max_episode_steps,
         }
 
-    def changes_since(self, earlier: "Config") -> dict[str, str]:
-        """In words, by key, how the settings that shape an update differ."""
+    def changes_since(
+        self, earlier: "Config", also: Sequence[str] = ("batch_size",)
+    ) -> dict[str, str]:
+        """In words, by key, how the settings that shape an update differ, and those in `also`."""
         then, now = (
-            each.update_settings() | {"batch_size": each.batch_size} for each in (earlier, self)
+            each.update_settings() | {key: getattr(each, key, None) for key in also}
+            for each in (earlier, self)
         )
         changed = (key for key in then | now if then.get(key) != now.get(key))
         return {key: f"{key} was {then.get(key)} and is {now.get(key)}" for key in changed}

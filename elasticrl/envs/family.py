@@ -1,6 +1,7 @@
 """A kind of environment: how it is built from a run's settings, filmed and described."""
 
 import dataclasses
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -94,9 +95,12 @@ class Callables(GymnasiumIds):
         if env.vectorized and env.max_episode_steps:
             raise UserError(f"{env.name} must limit its own episodes: unset env.max_episode_steps.")
         creator = self.config.component("environments", env.name)
+        if env.vectorized and "num_envs" not in inspect.signature(creator).parameters:
+            raise UserError(f"{env.name} takes no num_envs: set env.vectorized=false.")
         return partial(_call, env.name, creator, dict(env.kwargs), env.max_episode_steps)
 
 
-def _call(name: str, creator: Any, kwargs: dict, limit: int | None, *num_envs: int) -> Any:
-    env = build_with_kwargs(name, partial(creator, *num_envs, **kwargs), creator, kwargs)
+def _call(name: str, creator: Any, kwargs: dict, limit: int | None, num_envs: int = 0) -> Any:
+    size = {"num_envs": num_envs} if num_envs else {}
+    env = build_with_kwargs(name, partial(creator, **size, **kwargs), creator, kwargs)
     return gymnasium.wrappers.TimeLimit(env, limit) if limit else env

@@ -1,12 +1,16 @@
 """Destinations of metrics for a run that a Python program has started."""
 
+import logging
 import sys
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from rich.console import Console
 from rich.progress import Progress, TextColumn
 
 from elasticrl.reporting.sink import STEPS, PeerStatus, Row, Sink
+
+log = logging.getLogger(__name__)
 
 
 class Callback(Sink):
@@ -19,7 +23,9 @@ class Callback(Sink):
 
     def write(self, row: Row) -> None:
         try:
-            if self._error is None and self._function(dict(row)):
+            answer = None if self._error else self._function(dict(row))
+            if isinstance(answer, bool | np.bool_) and answer:  # not the count that write() gives
+                log.info("The callback has asked to stop.")
                 self._stop()
         except Exception as error:
             self._error = error

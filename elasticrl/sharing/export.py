@@ -62,6 +62,9 @@ def write_export(
     replay that is already in `folder`. Returns the settings that were held back.
     """
     flags, withheld = public_flags(agent.config)
+    if "tasks" in withheld:  # whose labels are in each episode's record
+        brief = [{key: each[key] for key in ("return", "length")} for each in evaluation["records"]]
+        evaluation = evaluation | {"records": brief}
     about = {
         "parameters": sum(parameter.numel() for parameter in agent.model.parameters()),
         "progress": {"version": progress.version, "steps": progress.steps},

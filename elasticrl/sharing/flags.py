@@ -6,13 +6,12 @@ from typing import Any
 
 from elasticrl.config import Config
 
-TASK_LIST = ("tasks", "rotate_tasks")
 #: A path from a root or a home, a URL, or HOST:PORT.
 _PLACE = re.compile(r"(/|~|[A-Za-z]:\\).+|\w[\w+.-]*://.+|[\w.\[\]:-]*[\w\]]:\d{2,5}", re.DOTALL)
 
 
 def public_flags(config: Config) -> tuple[dict[str, Any], list[str]]:
-    """The flags to export, and the names of the environment's that were held back."""
+    """The flags to export, and the names of those that were held back."""
     flags = config.to_flags()
     keys = {key for key, role in config.roles().items() if role.export}
     keys |= set(config.ask_each("also_agreed"))
@@ -25,7 +24,7 @@ def public_flags(config: Config) -> tuple[dict[str, Any], list[str]]:
     kwargs = {key: value for key, value in config.env.kwargs.items() if not _names_a_place(value)}
     public["env"] = dataclasses.asdict(config.env) | {"kwargs": kwargs}
     withheld = [f"env.kwargs.{key}" for key in config.env.kwargs if key not in kwargs]
-    return public, withheld + [key for key in TASK_LIST if key not in public]
+    return public, withheld + [key for key in flags if key in keys and key not in public]
 
 
 def _names_a_place(value: Any) -> bool:

@@ -44,6 +44,10 @@ def assemble(config: Config, resumed: Saved | None, device: torch.device) -> Ass
         path = Path(config.warmstart_from_path)
         source = resumed or (path, read_checkpoint(path))
         architecture = config_of(source[1], given=config.given).model_settings()
+        if config.model not in (architecture["model"], "auto", Config.model):
+            log.warning(
+                "model=%s gives way to the warm start's, %s.", config.model, architecture["model"]
+            )
         config = from_flags(config.to_flags() | architecture, given=config.given)
     if config.seed is not None:
         torch.manual_seed(config.seed)

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import pickle
 import statistics
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import cloudpickle
 
 from elasticrl.checkpoint.checkpointer import Checkpointer
 from elasticrl.config import Config
+from elasticrl.errors import UserError
 from elasticrl.evaluation import standard_error
 from elasticrl.reporting.files import EVALUATIONS, LineFile
 from elasticrl.signals import dying_with_this_process
@@ -25,13 +27,21 @@ class Evaluator:
     def __init__(
         self, checkpointer: Checkpointer, folder: Path, config: Config, device: str
     ) -> None:
-        self._device = device
         self._checkpointer = checkpointer
         self._config = config
         self._snapshot, self._answer, self._errors = (
             folder / f"evaluating.{suffix}" for suffix in ("tar", "json", "log")
         )
         self._record = LineFile(folder / EVALUATIONS)
+        try:
+            given = dict(config.given) if config.eval_interval else {}
+            job = self._snapshot, self._answer, config.eval_episodes, device, given
+            self._job = cloudpickle.dumps(job)
+        except (TypeError, pickle.PicklingError) as error:
+            raise UserError(
+                f"eval_interval must send the environment and the model's class to another "
+                f"process, and cannot: {error}."
+            ) from error
         self._steps: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -42,8 +52,6 @@ class Evaluator:
         if not interval or self._process or trained_steps // interval == self._steps // interval:
             return
         self._steps = trained_steps
-        episodes, given = self._config.eval_episodes, dict(self._config.given)
-        job = cloudpickle.dumps((self._snapshot, self._answer, episodes, self._device, given))
         try:
             self._checkpointer.save_snapshot(self._snapshot)
             with self._errors.open("wb") as errors:
@@ -59,7 +67,7 @@ class Evaluator:
                 )
             assert self._process.stdin
             with self._process.stdin as pipe:
-                pipe.write(job)
+                pipe.write(self._job)
         except OSError as error:
             log.warning("Cannot start an evaluation, and training goes on: %s", error)
 

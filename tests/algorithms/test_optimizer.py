@@ -119,6 +119,36 @@ def test_each_optimizer_is_torchs_own_with_groups_and_resumes_bit_for_bit(name):
     torch.testing.assert_close(*both, atol=0, rtol=0)
 
 
+class Counting(torch.optim.Optimizer):
+    """Keeps state that belongs to no one parameter."""
+
+    def __init__(self, groups, lr):
+        super().__init__(groups, {"lr": lr, "k": 0})
+
+    def step(self):
+        self.state["calls"] = self.state.get("calls", 0) + 1
+        for group in self.param_groups:
+            group["k"] += 1
+            for parameter in group["params"]:
+                parameter.fill_(10 * group["k"] + self.state["calls"])
+
+
+def test_an_optimizers_state_outside_its_parameters_is_passed_on():
+    config, model = Config(optimizer=f"{__name__}:Counting"), nn.Linear(1, 1)
+    first, second = build_optimizer([model], config), build_optimizer([model], config)
+    first.step(0)
+    second.load_state_dict(first.state_dict())
+    second.step(0)
+    assert model.weight.item() == 22
+
+
+def test_a_classs_own_weight_decay_gives_way_to_the_setting():
+    model = nn.Linear(1, 1)
+    before = model.weight.item()
+    build_optimizer([model], Config(optimizer="torch.optim:AdamW", adam_learning_rate=1)).step(0)
+    assert model.weight.item() == before
+
+
 def test_any_optimizer_takes_the_clipped_gradient():
     model = nn.Linear(1, 1, bias=False)
     before, model.weight.grad = model.weight.item(), torch.tensor([[100.0]])

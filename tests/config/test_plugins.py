@@ -144,6 +144,7 @@ def test_mistakes_are_refused_before_anything_starts(overrides, words):
         ({"curiosity_size": (int, 1)}, dataclass, "already a key"),
         ({"folder": (Path, Path())}, dataclass, "must be a number, a bool"),
         ({"width": (int, 1)}, lambda plain: plain, "add @dataclass"),
+        ({"width": (int, 1)}, dataclass(frozen=True), "plain dataclass"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(fields, decorate, words):
@@ -183,6 +184,12 @@ def test_cfg_and_help_show_first_what_the_run_uses(capsys):
     shown = capsys.readouterr().out
     assert "scale=2.0\n      How much larger." in shown
     assert "character=" not in shown
+
+
+def test_a_component_and_its_own_key_can_be_swept_together(lab):
+    sweeps = (f"model={HERE}:Scaled,{HERE}:Scaled", "scale=1,2", "total_steps=1")
+    lab.cli("train", "-cn", "debug", "--multirun", *sweeps)
+    assert [run.config.scale for run in elasticrl.load_runs(lab.folder)] == [1, 2]
 
 
 def test_every_built_in_name_leads_somewhere():

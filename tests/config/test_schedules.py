@@ -70,3 +70,10 @@ def test_a_clip_range_that_reaches_zero_is_closed_and_not_off(solo, algorithm, k
 def test_a_bad_schedule_is_refused(override, words):
     with pytest.raises(UserError, match=words):
         load_config("debug", None, [f"schedules.{override}"])
+
+
+def test_a_value_that_a_schedule_would_overrule_is_refused_until_that_is_taken_off():
+    both = ["schedules.entropy_cost=[[0,0.1]]", "entropy_cost=0.5"]
+    with pytest.raises(UserError, match="would do nothing"):
+        load_config("debug", None, both)
+    assert load_config("debug", None, [*both, "schedules.entropy_cost=null"]).schedules == {}

@@ -152,6 +152,15 @@ def test_a_faulty_addon_is_told_what_is_wrong(solo, method, answer, words):
         elasticrl.train("debug", addons=[faulty])
 
 
+def test_a_loss_that_is_already_a_mean_is_refused(solo):
+    class Averaging(Impala):
+        def loss(self, *arguments):
+            return {"total_loss": super().loss(*arguments)["total_loss"].mean()}
+
+    with pytest.raises(UserError, match="for each step"):
+        elasticrl.train("debug", algorithm=Averaging)
+
+
 def attached(kind, *settings):
     torch.manual_seed(0)
     observations, actions = spaces.Dict(state=spaces.Box(-9, 9, (3,))), spaces.Discrete(2)

@@ -102,7 +102,9 @@ def test_a_mask_in_info_is_no_input_so_earlier_checkpoints_fit(tmp_path, capsys)
 
     play = load_agent(checkpoint, ["env.kwargs.where=info"]).player(seed=0)
     state = {"state": np.ones(2, np.float32)}
-    assert {play(state, 0.0, True) for _ in range(50)} == {0, 1, 2, 3}
+    with pytest.warns(UserWarning, match="illegal actions"):
+        assert {play(state, 0.0, True) for _ in range(50)} == {0, 1, 2, 3}
+    assert {play(state, 0.0, True, {"action_mask": np.eye(4)[1]}) for _ in range(9)} == {1}
     assert {play(state | {"action_mask": [0, 0, 1, 0]}, 0.0, True) for _ in range(9)} == {2}
 
 
