@@ -26,7 +26,8 @@ env:
 model: auto
 addons: [e3b]
 e3b_reward: 0.05
-total_steps: 120_000
+e3b_cost: 0 # keeps the features random, which was more reliable here
+total_steps: 160_000
 log_interval: 5
 
 num_actor_cpus: 0
@@ -36,8 +37,8 @@ batch_size: 16
 virtual_batch_size: 16
 unroll_length: 16
 
-discounting: 0.95
+discounting: 0.9
 rms_reward_norm: false
-adam_learning_rate: 2e-3
+adam_learning_rate: 1e-3
 appo_clip_policy: 0.2
-entropy_cost: 0.01
+entropy_cost: 0.04

@@ -50,6 +50,12 @@ def test_minihack_finds_the_stairs(solo):
     assert statistics.fmean(lengths[-3:]) < 8
 
 
+def test_e3b_finds_stairs_that_give_the_only_reward(solo):
+    pytest.importorskip("minihack")
+    solo.train("seed=4", config="minihack_sparse")
+    assert mean_return(solo.checkpoint) > 0.9
+
+
 @pytest.mark.parametrize("config", ["impala_atari", "ppo_atari", "pong"])
 def test_the_atari_recipes_make_updates(solo, config):
     pytest.importorskip("ale_py")

@@ -155,7 +155,12 @@ def test_monitoring(reader, lab):
 
 
 def test_recipes(reader):
-    assert "Finished" in reader.run("elasticrl train", SMALL, {"1e9": "16"})
+    assert "Finished" in reader.run("elasticrl train", "total_steps=1 local_peers=1")
+    for _ in range(2):
+        assert "Score" in reader.run("elasticrl eval", "env.max_episode_steps=20", {"500": "2"})
+    reader.run("elasticrl dataset record", "--max-steps 40", {"SMALL": "latest", "200": "3"})
+    for steps in ("6e5", "3e5"):
+        assert "Finished" in reader.run("elasticrl train", f"{SMALL} {SMALL_GAMES}", {steps: "16"})
     record_games(reader, "games")
     small = {"GAMES": "games", "80000": "64", "ttyrec_batch_size=32": "ttyrec_batch_size=2"}
     assert "Finished" in reader.run("elasticrl train", swaps=small)
