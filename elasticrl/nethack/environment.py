@@ -55,6 +55,9 @@ def nethack_factory(
     timeout = options.pop(
         "no_progress_timeout", NO_PROGRESS_TIMEOUT if name == "challenge" else None
     )
+    if timeout is not None and not str(timeout).isdecimal():
+        raise UserError(f"env.kwargs.no_progress_timeout must be a count or null, not {timeout!r}.")
+    timeout = timeout and int(timeout)
     limit = max_episode_steps or MAX_EPISODE_STEPS
     if config.repaired_actions and "actions" in kwargs:
         raise UserError("repaired_actions replaces the actions: leave out env.kwargs.actions.")

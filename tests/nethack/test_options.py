@@ -132,6 +132,14 @@ def test_a_healthy_monk_at_the_start_may_not_eat_pray_or_take_stairs():
         assert observation["action_mask"][NAMES.index("eat food")]
 
 
+def test_a_quoted_timeout_still_counts_and_a_word_is_refused():
+    with repaired(kwargs={"no_progress_timeout": "2"}) as env:
+        env.reset(seed=2)
+        assert [do(env, "go down")[2] for _ in range(2)] == [False, True]
+    with pytest.raises(UserError, match="no_progress_timeout"):
+        repaired(kwargs={"no_progress_timeout": "soon"})
+
+
 def test_a_prompt_lifts_the_mask():
     with make("challenge", character=MONK, action_masks=True) as env:
         assert not env.reset(seed=2)[0]["action_mask"].all()
