@@ -191,7 +191,8 @@ def test_the_run_directory_and_eval(lab):
             assert not path.is_file() or secret not in path.read_bytes()
 
     summary = json.loads(lab.cli("eval", "latest/checkpoint.tar", "--episodes", "35", "--json"))
-    assert set(summary) == {"episodes", "mean_return", "median_return", "stderr", "returns"}
+    scores = {"episodes", "mean_return", "median_return", "stderr", "returns"}
+    assert set(summary) == scores | {"records", "action_counts"}
     assert summary["episodes"] == len(summary["returns"]) == 35
     assert summary["mean_return"] == pytest.approx(sum(summary["returns"]) / 35)
 

@@ -63,7 +63,8 @@ def test_no_progress_for_150_steps_is_terminal():
         env.reset(seed=1)
         results = [env.step(ESCAPE)[2:] for _ in range(150)]
     assert results[:-1] == [(False, False, {})] * 149
-    assert results[-1] == (True, False, {"score": 0, "depth": 1, "turns": 1, "stalled": 1})
+    info = {"score": 0, "depth": 1, "turns": 1, "stalled": 1, "death": "alive (stalled)"}
+    assert results[-1] == (True, False, info)
 
 
 def test_the_step_limit_truncates_and_keeps_the_observation():

@@ -74,8 +74,10 @@ def test_each_command_does_what_it_says():
 
         turn = observation["blstats"][TIME]
         assert do(env, "pray")[0]["blstats"][TIME] >= turn + 3
-        assert "empty space" in message(do(env, "kick south")[0])
+
+        env.reset(seed=2)
         assert "That hurts" in message(do(env, "kick north")[0])
+        assert "empty space" in message(do(env, "kick south")[0])
 
 
 def test_the_short_way_to_the_score_agrees_with_the_tasks_own():
