@@ -70,7 +70,10 @@ def test_the_twins_agree_on_good_play_and_stay_in_their_spaces(twins):
         for seed in range(3):
             observation, first = env.reset(seed=seed)[0], True
             for _ in range(1500):
-                seen.add(NAMES[action := player(observation, 0.0, first)])
+                action, eat = player(observation, 0.0, first), NAMES.index("eat corpse")
+                if "eat corpse" not in seen and observation["action_mask"][eat]:
+                    action = eat  # which this agent has learned to avoid
+                seen.add(NAMES[action])
                 observation, _, over, first, _ = env.step(action)
                 assert all(space.contains(observation[key]) for key, space in spaces.items())
                 if over:
