@@ -1,5 +1,6 @@
 """Builds the environment and the model that a config names."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,12 +11,17 @@ from torch import nn
 from elasticrl import registry
 from elasticrl.config import Config
 from elasticrl.envs.config import listed_tasks
-from elasticrl.envs.factory import describe, find_spec
+from elasticrl.envs.factory import find_spec, parameters_of, probe
 from elasticrl.envs.family import Callables, Family, GymnasiumIds
 from elasticrl.envs.masks import observed
+from elasticrl.envs.observations import Leaf
 from elasticrl.envs.task_list import TaskList
+from elasticrl.envs.vectors import OneSlot
+from elasticrl.envs.wrappers import Wrapper, find_wrapper, wrapped
 from elasticrl.errors import UserError, suggestion
 from elasticrl.models.contract import Model
+
+log = logging.getLogger(__name__)
 
 
 class Task(NamedTuple):
@@ -25,6 +31,10 @@ class Task(NamedTuple):
     vectorized: bool
     observations: spaces.Dict
     actions: spaces.Space
+    #: How each of `observations` is read from what the environment gives.
+    leaves: tuple[Leaf, ...] = ()
+    #: The rows that one game of several agents takes; 0 for an ordinary environment.
+    agents: int = 0
 
 
 def find_task(config: Config) -> Task:
@@ -32,10 +42,38 @@ def find_task(config: Config) -> Task:
     if config.tasks:
         return _task_list(config)
     family = family_of(config)
-    if config.env.vectorized and not family.vectorized:
+    if config.env.vectorized and not (family.vectorized or isinstance(family, GymnasiumIds)):
         raise UserError(f"{config.env.name} has no vector version: set env.vectorized=false.")
-    create_env = family.factory()
-    return Task(create_env, family.vectorized, *describe(create_env, family.vectorized))
+    create_env, vectorized = family.factory(), family.vectorized
+    if isinstance(family, GymnasiumIds):
+        _warn_of_text_for_switches(config)
+    if config.env.wrappers:
+        create_one = (lambda create=create_env: OneSlot(create(1))) if vectorized else create_env
+        create_env, vectorized = with_wrappers(config, create_one), False
+    found = probe(create_env, vectorized, config.env.observation_keys)
+    assert found.action is not None
+    return Task(create_env, vectorized, found.observation, found.action, found.leaves, found.agents)
+
+
+def _warn_of_text_for_switches(config: Config) -> None:
+    """It can come from Python, from quotes, or from an earlier release's checkpoint."""
+    env = config.env
+    for key, value in env.kwargs.items():
+        if isinstance(value, str):
+            parameters = parameters_of(env.name, config.outside.get(("environments", env.name)))
+            if key in parameters and isinstance(parameters[key].default, bool):
+                log.warning(
+                    "env.kwargs.%s is the text %r, which Python takes for %s. Give true or false.",
+                    *(key, value, str(bool(value)).lower()),
+                )
+
+
+def with_wrappers(config: Config, create_env: Callable[[], Any]) -> Callable[[], Any]:
+    wrappers = [
+        Wrapper(name, config.outside.get(("wrappers", name)) or find_wrapper(name), kwargs)
+        for name, kwargs in config.env.listed_wrappers()
+    ]
+    return partial(wrapped, create_env, wrappers)
 
 
 def family_of(config: Config) -> Family:
@@ -87,6 +125,8 @@ def _task_list(config: Config) -> Task:
     for label, task in tasks.items():
         if task.vectorized:
             raise UserError(f"The task '{label}' is a vector environment, which cannot be listed.")
+        if task.agents:
+            raise UserError(f"The task '{label}' has several agents, and cannot be listed.")
         if (task.observations, task.actions) != (first.observations, first.actions):
             raise UserError(
                 f"The task '{label}' has {task.observations} and {task.actions}, but "

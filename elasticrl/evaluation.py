@@ -1,14 +1,15 @@
 """Plays whole episodes with a fixed policy."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
-from elasticrl.envs import EnvPool
+from elasticrl.envs import EnvPool, StepResult
+from elasticrl.envs.report import GAME_LENGTH, GAME_RETURN
 from elasticrl.models.runner import Runner
 from elasticrl.models.stepping import Stepper
 
@@ -39,23 +40,23 @@ def play_episodes(
     """From a new pool of one batch. Without `generator`, actions are greedy.
 
     Each environment has a fixed quota of its first episodes. Taking the first to finish overall
-    would favour short ones.
+    would favour short ones. With several agents an episode is a game, and its return their mean.
     """
-    size = pool.batch_size
-    quotas = np.array([len(share) for share in np.array_split(range(episodes), size)])
+    size, agents = pool.batch_size, pool.agents
+    quotas = np.zeros(size, np.int64)
+    first_rows = quotas[:: agents or 1]
+    first_rows[:] = [len(share) for share in np.array_split(range(episodes), len(first_rows))]
     stepper = Stepper(runner, size, generator)
     records: list[Record] = []
-    is_discrete = isinstance(runner.actions, spaces.Discrete)
+    is_discrete = isinstance(runner.actions, spaces.Discrete) and not agents
     in_progress = np.zeros((size, runner.distribution.num_logits), np.int64)
     counts = np.zeros_like(in_progress[0])
     actions = stepper.action[0].cpu().numpy()
     while quotas.any():
         result = pool.step(0, actions).arrays()
-        for row in np.flatnonzero(result.done & ~result.interrupted & (quotas > 0)).tolist():
-            own = {
-                "return": float(result.episode_return[row]),
-                "length": int(result.episode_length[row]),
-            }
+        for row, own in (_games_ended if agents else _episodes_ended)(result):
+            if not quotas[row]:
+                continue
             records.append(own | result.final_info.get(row, {}) | own)
             counts += in_progress[row]
             on_episode(own["return"])
@@ -68,6 +69,18 @@ def play_episodes(
             in_progress[result.done] = 0
             in_progress[result.env_ids, actions] += 1
     return Played(records, counts.tolist() if is_discrete else None)
+
+
+def _episodes_ended(result: StepResult) -> Iterator[tuple[int, Record]]:
+    for row in np.flatnonzero(result.done & ~result.interrupted).tolist():
+        total, length = result.episode_return[row], result.episode_length[row]
+        yield row, {"return": float(total), "length": int(length)}
+
+
+def _games_ended(result: StepResult) -> Iterator[tuple[int, Record]]:
+    for row, info in sorted(result.final_info.items()):
+        if GAME_LENGTH in info:
+            yield row, {"return": info.pop(GAME_RETURN), "length": info.pop(GAME_LENGTH)}
 
 
 def summarise(played: Played) -> dict[str, Any]:

@@ -7,6 +7,8 @@ no installing.
 
 import functools
 import pkgutil
+import sys
+import sysconfig
 import zlib
 from fnmatch import fnmatchcase
 from importlib.metadata import EntryPoint, PathDistribution, entry_points
@@ -26,6 +28,8 @@ KEYS = MappingProxyType(
         "optimizers": "optimizer",
     }
 )
+#: Wrappers are named like components, but bring no settings, and the built-in ones are Gymnasium's.
+ALL_KEYS = MappingProxyType({**KEYS, "wrappers": "env.wrappers"})
 #: Begins the name of an object that was passed from Python, and that cannot be imported.
 UNIMPORTABLE = "<"
 
@@ -59,7 +63,7 @@ def registered(kind: str, name: str) -> EntryPoint | None:
 
 def load(kind: str, name: str) -> Any:
     """The component, or a UserError that says why not."""
-    key = KEYS.get(kind, kind)
+    key = ALL_KEYS.get(kind, kind)
     if name.startswith(UNIMPORTABLE):
         raise UserError(
             f"{key}={name} was an object in a Python program, and cannot be imported. Pass it "
@@ -74,13 +78,24 @@ def load(kind: str, name: str) -> Any:
             f"Use one of {', '.join(known)}, or package.module:Class."
         )
     try:
-        return point.load() if point else pkgutil.resolve_name(name)
+        found = point.load() if point else pkgutil.resolve_name(name)
     except RunError:
         raise
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, ValueError, SystemExit) as error:
         raise UserError(
             f"Cannot load {key}={name}: {error}. Check the name, and PYTHONPATH."
         ) from error
+    # Names and arguments come from checkpoints too, and must not make `os:system` a component.
+    package = str(getattr(getattr(found, "func", found), "__module__", "")).partition(".")[0]
+    if package in sys.stdlib_module_names and callable(found) and not _shadows_it(package):
+        raise UserError(f"{key}={name} is part of Python's own library, and no component.")
+    return found
+
+
+def _shadows_it(package: str) -> bool:
+    """Whether a user's own module has taken the name of one of Python's."""
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return bool(file) and not str(file).startswith(sysconfig.get_path("stdlib"))
 
 
 def name_of(component: Any) -> str:

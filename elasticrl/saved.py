@@ -2,12 +2,10 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from elasticrl import registry
@@ -16,21 +14,17 @@ from elasticrl.checkpoint.format import Checkpoint, misfit, read_checkpoint
 from elasticrl.config import Config, from_flags
 from elasticrl.config.schema import Components
 from elasticrl.envs import EnvPool
-from elasticrl.envs.masks import MASK_KEY, mask_of, with_mask
 from elasticrl.envs.retiring import Retiring
-from elasticrl.envs.spaces import keyed
 from elasticrl.errors import UserError
 from elasticrl.evaluation import Played, play_episodes
 from elasticrl.machine import available_cores
 from elasticrl.models.contract import Model
 from elasticrl.models.runner import Runner
-from elasticrl.models.stepping import Stepper
 from elasticrl.models.uniform import Uniform
+from elasticrl.playing import Player
 
 MOST_ENVIRONMENTS = 32
-NO_MASK = "With no action_mask, the player may take illegal actions. Pass it the step's info too."
 PathLike = str | os.PathLike[str]
-Player = Callable[..., np.ndarray | int]
 
 
 @dataclasses.dataclass
@@ -41,7 +35,10 @@ class Agent:
 
     def runner(self, device: torch.device) -> Runner:
         spaces = self.task.observations, self.task.actions
-        return Runner(self.model, *spaces, device, environment=self.config.env.name)
+        runner = Runner(self.model, *spaces, device, environment=self.config.env.name)
+        if isinstance(self.model, Uniform):
+            runner.distribution = self.model.distribution
+        return runner
 
     def whole_games(self, **kwargs: Any) -> Callable[..., Any]:
         """A `create_env` for scoring, with further `env.kwargs`. A lost life ends no episode."""
@@ -76,22 +73,24 @@ class Agent:
     ) -> Played:
         """The episodes that `evaluate` scores: their `records`, and the `action_counts`."""
         runner = self.runner(torch.device(device))
-        size = min(episodes, MOST_ENVIRONMENTS)
-        workers = min(size, available_cores()) if self.config.num_actor_cpus else 0
+        games, agents = min(episodes, MOST_ENVIRONMENTS), self.task.agents
+        workers = min(games, available_cores()) if self.config.num_actor_cpus else 0
         create_env, vectorized = self.whole_games(), self.task.vectorized
+        can_retire = not (vectorized or agents)
         with EnvPool(
-            create_env if vectorized else partial(Retiring, create_env),
+            partial(Retiring, create_env) if can_retire else create_env,
             min(workers, 1) if vectorized else workers,
-            size,
+            games * (agents or 1),
             1,
             seed=None if seed is None else seed % 2**63,
             step_timeout=self.config.env.step_timeout,
             observation_keys=runner.observation_keys,
             vectorized=vectorized,
+            agents=agents or 1,
         ) as pool:
 
             def retire(env_id: int) -> None:
-                if not vectorized:
+                if can_retire:
                     pool.call("retire", env_ids=[env_id])
 
             generator = None if greedy else _generator(seed, runner.device)
@@ -103,33 +102,9 @@ class Agent:
         return dataclasses.replace(self, model=model)
 
     def player(self, seed: int | None = None, greedy: bool = False) -> Player:
-        """Plays one environment: (observation, reward, is it an episode's first?) to an action.
-
-        A fourth argument is the step's `info`, for an environment whose action mask is there.
-        """
+        """Plays one environment, or one agent of several: `player(observation, reward, first)`."""
         runner = self.runner(torch.device("cpu"))
-        stepper = Stepper(runner, 1, None if greedy else _generator(seed, runner.device))
-
-        @torch.no_grad()
-        def play(
-            observation: Any, reward: float, first: bool, info: Any = None
-        ) -> np.ndarray | int:
-            seen = keyed(observation)
-            if runner.masks and MASK_KEY not in seen:
-                if info is not None and MASK_KEY in info:
-                    seen = with_mask(seen, mask_of(info))
-                else:
-                    warnings.warn(NO_MASK, stacklevel=2)
-            batch = {
-                key: np.asarray(value, self.task.observations[key].dtype)[None]
-                for key, value in seen.items()
-                if key in runner.observation_keys
-            }
-            frame = stepper.step(batch, np.array([reward], np.float32), np.array([first]))
-            action = frame["action"][0, 0]
-            return action.numpy() if action.dim() else int(action)
-
-        return play
+        return Player(runner, self.task.leaves, None if greedy else _generator(seed, runner.device))
 
 
 def _generator(seed: int | None, device: torch.device) -> torch.Generator:
@@ -167,7 +142,7 @@ def load_model(path: PathLike) -> Model:
 
 def config_of(checkpoint: Checkpoint, overrides: Sequence[str] = (), **options: Any) -> Config:
     """The settings that describe a checkpoint's weights. `options` go to `from_flags`."""
-    flags = checkpoint["flags"]
+    flags = {"auto_version": 1} | checkpoint["flags"]
     if not checkpoint["format"]:  # another trainer's, which a plug-in may know how to read
         for name in registry.names("migrations"):
             flags = flags | registry.load("migrations", name)(

@@ -46,6 +46,8 @@ PER_INTERVAL = (
 )
 STANDARD = TOTALS + RUNNING + PER_INTERVAL
 RUNNING_COUNT_CAP = 1e6
+#: A maximum that fades as the running means do. A leading underscore keeps it out of the logs.
+LARGEST_REWARD = "_largest_reward"
 
 _MINIMA = frozenset(f"min_{name}" for name in RANGED)
 _MAXIMA = frozenset(f"max_{name}" for name in RANGED)
@@ -113,6 +115,9 @@ class Statistics:
             values = values[finite]
         if not values.size:
             return
+        if name == LARGEST_REWARD:
+            self._merge(name, Moments(values.size, float(values.max())))
+            return
         if name in RANGED:
             self._merge(f"min_{name}", Moments(values.size, float(values.min())))
             self._merge(f"max_{name}", Moments(values.size, float(values.max())))
@@ -131,6 +136,9 @@ class Statistics:
             merged = Moments(old.n + new.n, min(old.mean, new.mean))
         elif name in _MAXIMA:
             merged = Moments(old.n + new.n, max(old.mean, new.mean))
+        elif name == LARGEST_REWARD:
+            faded = old.mean * RUNNING_COUNT_CAP / (RUNNING_COUNT_CAP + new.n)
+            merged = Moments(old.n + new.n, max(faded, new.mean))
         else:
             merged = old.merge(new)
         self.moments[name] = merged.capped(RUNNING_COUNT_CAP) if name in RUNNING else merged

@@ -156,3 +156,20 @@ class Uneven(Toy):
 
     def advance(self, action):
         return 1.0, self.t == self.length
+
+
+class Assorted(Toy):
+    """Has the spaces that the first release's `model=auto` read in another way."""
+
+    observation_space = spaces.Dict(
+        dials=spaces.MultiDiscrete([3, 4]),
+        grid=spaces.Box(0, 255, (2, 2, 3), np.uint8),
+        exact=spaces.Box(-50, 50, (2,), np.float64),
+    )
+    action_space = spaces.Box(10, 20, (2,), np.float32)
+
+    def _observation(self):
+        return self.observation_space.sample()
+
+    def advance(self, action):
+        return float(action[0]), self.t == 3

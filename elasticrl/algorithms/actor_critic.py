@@ -8,18 +8,22 @@ from elasticrl.algorithms.addons import Addons
 from elasticrl.algorithms.config import ActorCriticConfig
 from elasticrl.algorithms.contract import Algorithm, Batch, Frame, Parts
 from elasticrl.algorithms.optimizers import build_optimizer
+from elasticrl.algorithms.outliers import Outliers
+from elasticrl.algorithms.presence import all_counted, mean, presence
 from elasticrl.algorithms.unrolls import UnrollQueue, Unrolls
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Tensors
 from elasticrl.models.normalising import normalisers_of
-from elasticrl.stats import Statistics
+from elasticrl.stats import LARGEST_REWARD, Statistics
 
 MEAN_SQUARE_RETURN = "mean_square_discounted_running_reward"
+ADVANTAGES = "running_advantages"
+COUNTED_REWARD = "reward/counted"
 Normaliser = tuple[Tensor | float, Tensor | float]
 
 
 class ActorCritic(Algorithm):
-    takes_addons = True
+    takes_addons = takes_teams = True
 
     def __init__(self, parts: Parts, config: ActorCriticConfig, unrolls_at_once: int) -> None:
         self.runner = parts.runner
@@ -28,13 +32,14 @@ class ActorCritic(Algorithm):
         self.optimizer = build_optimizer([self.runner.model, self.addons], config)
         self._statistics = parts.statistics
         self._normalisers = [*normalisers_of(self.runner.model), *normalisers_of(self.addons)]
+        self._outliers = Outliers(parts.statistics)
         self._queue = UnrollQueue(
             config.unroll_length,
             unrolls_at_once,
             parts.num_envs,
             config.discounting,
             parts.runner.device,
-            self.addons.add_rewards,
+            self._counted_rewards,
         )
 
     def start(self, seed: list[int]) -> None:
@@ -65,30 +70,52 @@ class ActorCritic(Algorithm):
                 return f"'{key}' is not finite in environments {environments}"
         return "the environments' data is finite, so suspect the model or the learning rate"
 
-    def _shape_rewards(self, frames: Tensors) -> Tensors:
+    def _counted_rewards(self, frames: Tensors) -> Tensor:
+        """What the reward's normaliser follows."""
+        frames[COUNTED_REWARD] = self._outliers.counted_rewards(self.addons.add_rewards(frames))
+        return frames[COUNTED_REWARD]
+
+    def _shape_rewards(self, unrolls: Unrolls) -> Tensors:
         """Adds `learning_reward`, and returns the measurements that each frame gives only once."""
-        config = self.config
-        rewards = frames.get(Addons.TOTAL_REWARD, frames["reward"]) * config.reward_scale
+        config, (frames, _, env_ids) = self.config, unrolls
+        acted = presence(frames, slice(-1))
+        rewards = frames.get(Addons.TOTAL_REWARD, frames["reward"])
+        limited = frames.get(COUNTED_REWARD, rewards)
+        self._outliers.check_rewards(rewards, limited, env_ids)
+        rewards = rewards * config.reward_scale
         squares = (frames["discounted_return"][1:] * config.reward_scale).square()
         if config.rms_reward_norm:
             # These unrolls count too, or the run's first reward would meet a scale of zero.
             known = self._statistics[MEAN_SQUARE_RETURN]
-            mean_square = (squares.sum() + known.n * known.mean) / (squares.numel() + known.n)
+            count = squares.numel() if acted is None else acted.sum().clamp(min=1)
+            mean_square = (squares.sum() + known.n * known.mean) / (count + known.n)
             rewards = rewards / mean_square.sqrt().clamp(min=losses.SMALLEST_REWARD_SCALE)
         if config.reward_clip:
             rewards = rewards.clamp(-config.reward_clip, config.reward_clip)
         frames["learning_reward"] = rewards.add(frames["final_value"], alpha=config.discounting)
-        measurements = {"reward_normalised": rewards[1:], MEAN_SQUARE_RETURN: squares}
+        about_rewards = {
+            "reward_normalised": rewards[1:],
+            MEAN_SQUARE_RETURN: squares,
+            LARGEST_REWARD: limited[1:].abs(),
+        }
+        seen: Tensors = {}
         for normaliser in self._normalisers:
-            measurements |= normaliser.measure(frames[normaliser.key][1:])
-        return measurements | self.addons.measurements(frames)
+            seen |= self._outliers.measure(normaliser, frames[normaliser.key][1:], env_ids)
+        seen = all_counted(seen, presence(frames, slice(1, None)))
+        return all_counted(about_rewards, acted) | seen | self.addons.measurements(frames)
+
+    def _measured(self, terms: Tensors, present: Tensor | None) -> Tensors:
+        """`terms` as samples for the statistics."""
+        if self.config.use_global_advantage_norm and ADVANTAGES in terms:
+            terms = terms | {ADVANTAGES: self._outliers.counted(ADVANTAGES, terms[ADVANTAGES])}
+        return all_counted(terms, present)
 
     def discounts(self, frames: Tensors) -> Tensor:
         """`[T, B]`, for the transitions out of frames 0..T-1."""
         return ~frames["done"][1:] * frames["baseline"].new_full((), self.config.discounting)
 
     def _global_normaliser(self) -> Normaliser | None:
-        known = self._statistics["running_advantages"]
+        known = self._statistics[ADVANTAGES]
         if self.config.use_global_advantage_norm and known.n > 1:
             return known.mean, max(known.variance**0.5, losses.SMALLEST_ADVANTAGE_DEVIATION)
         return None
@@ -109,20 +136,27 @@ def require_each_step(terms: Tensors, steps: Tensor) -> None:
         )
 
 
-def sum_of_means(terms: Tensors) -> Tensor:
-    return torch.stack([each.float().mean() for each in terms.values()]).sum()
+def sum_of_means(terms: Tensors, present: Tensor | None = None) -> Tensor:
+    return torch.stack([mean(each, present) for each in terms.values()]).sum()
 
 
-def named_outputs(outputs: Tensors) -> Tensors:
+def steps_in(unrolls: Unrolls) -> int:
+    acted = presence(unrolls.frames, slice(-1))
+    return unrolls.frames["done"][1:].numel() if acted is None else int(acted.sum())
+
+
+def named_outputs(outputs: Tensors, present: Tensor | None = None) -> Tensors:
     """Samples for the statistics, from a model's further outputs."""
     return {
-        f"model/{name}": values.detach().float().mean()
+        f"model/{name}": mean(values.detach(), present)
         for name, values in outputs.items()
         if name != "baseline" and not name.endswith("logits") and isinstance(values, Tensor)
     }
 
 
-def mean_and_deviation(advantages: Tensor) -> Normaliser:
+def mean_and_deviation(advantages: Tensor, present: Tensor | None = None) -> Normaliser:
+    if present is not None and present.sum() > 1:
+        advantages = advantages[present]
     deviation, mean = torch.std_mean(advantages)
     return mean, deviation.clamp(min=losses.SMALLEST_ADVANTAGE_DEVIATION)
 

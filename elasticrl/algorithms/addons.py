@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from elasticrl.algorithms.contract import Frame, Loss
 from elasticrl.algorithms.memory import PerEnvironment
+from elasticrl.algorithms.presence import counted, presence
 from elasticrl.errors import UserError
 from elasticrl.models.contract import State, Tensors
 from elasticrl.models.runner import Runner
@@ -117,6 +118,7 @@ class Addons(nn.ModuleList):
                     f"{name}'s rewards() gave {list(rewards.shape)}. It must give one for each "
                     f"transition, {list(total[1:].shape)}: one fewer in time than the frames."
                 )
+            rewards = counted(rewards, presence(frames), 0.0)
             key = f"reward/{name.rpartition(':')[2]}"
             frames[key] = nn.functional.pad(rewards.detach().to(total.dtype), (0, 0, 1, 0))
             total = frames[self.TOTAL_REWARD] = total + frames[key]
@@ -125,7 +127,11 @@ class Addons(nn.ModuleList):
 
     def measurements(self, frames: Tensors) -> Tensors:
         """Of what `watch` and `add_rewards` have put into these frames."""
-        return {key: frames[key][1:] for key in self._logged_keys}
+        acted, seen = presence(frames, slice(-1)), presence(frames, slice(1, None))
+        return {
+            key: counted(frames[key][1:], acted if key.startswith("reward/") else seen)
+            for key in self._logged_keys
+        }
 
     def losses(self, frames: Tensors, outputs: Tensors, taken: Collection[str]) -> Tensors:
         """`taken` are the names of the algorithm's own statistics."""

@@ -36,7 +36,8 @@ class Frame(NamedTuple):
     rows: EnvIndex
     #: `[1, B, ...]`: the model's inputs; its `policy_logits` and `baseline`; the `action` taken;
     #: the `version` of the weights; and `final_value`, the value of the previous episode's last
-    #: observation where a time limit has just cut that short, and 0 elsewhere.
+    #: observation where a time limit has just cut that short, and 0 elsewhere. In a game of
+    #: several agents, `agent_present` too.
     data: Tensors
     #: The model's state before this frame.
     state: State
@@ -75,6 +76,8 @@ class Algorithm(ABC):
     needs_environments = True
     #: Whether it trains and uses `parts.addons`. Otherwise a run that has any is refused.
     takes_addons = False
+    #: Whether it leaves out the frames of absent agents. Otherwise a game of several is refused.
+    takes_teams = False
 
     #: What `apply` and the state dict use, unless they are overridden.
     optimizer: ClippedOptimizer

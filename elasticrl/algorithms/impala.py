@@ -12,10 +12,12 @@ from elasticrl.algorithms.actor_critic import (
     mean_and_deviation,
     named_outputs,
     require_each_step,
+    steps_in,
     sum_of_means,
 )
 from elasticrl.algorithms.config import ActorCriticConfig
 from elasticrl.algorithms.contract import Batch, Loss, Parts
+from elasticrl.algorithms.presence import counted, presence
 from elasticrl.algorithms.unrolls import Unrolls
 from elasticrl.models.contract import Tensors
 from elasticrl.vtrace import FusedReturns
@@ -89,33 +91,37 @@ class Impala(ActorCritic):
         return not self._queue.empty() and self.addons.ready()
 
     def next_batch(self) -> Batch:
-        steps = self.config.batch_size * self.config.unroll_length
-        return Batch(self._queue.get(), self.config.batch_size, steps, concurrent_steps=steps)
+        unrolls, size = self._queue.get(), self.config.batch_size
+        return Batch(unrolls, size, steps_in(unrolls), size * self.config.unroll_length)
 
     def losses(self, batch: Batch, version: int) -> Iterator[Loss]:
         unrolls: Unrolls = batch.data
-        once = self._shape_rewards(unrolls.frames)
-        once["policy_lag"] = version - unrolls.frames["version"][:-1]
+        acted = presence(unrolls.frames, slice(-1))
+        transitions = unrolls.frames["done"][1:].numel() if acted is None else max(1, batch.steps)
+        once = self._shape_rewards(unrolls)
+        once["policy_lag"] = counted(version - unrolls.frames["version"][:-1], acted)
         parts = unrolls.split(self.config.micro_batch_size)
         normaliser = self._global_normaliser()
-        if self.config.normalize_advantages and normaliser is None and len(parts) > 1:
-            # Micro-batches need a pass of their own, to be normalised as one batch.
+        is_partial = len(parts) > 1 or acted is not None
+        if self.config.normalize_advantages and normaliser is None and is_partial:
+            # `loss` sees too few steps, or too many, to normalise them as one batch.
             advantages = []
             for frames, state, _ in parts:
                 with torch.no_grad():
                     outputs, _ = self.runner.forward(frames, state)
                     advantages.append(self.vtrace(frames, outputs).pg_advantages)
                 yield Loss(torch.zeros((), requires_grad=True), {})  # lets the peer see a signal
-            normaliser = mean_and_deviation(torch.cat(advantages, 1))
+            normaliser = mean_and_deviation(torch.cat(advantages, 1), acted)
         for frames, state, _ in parts:
             outputs, _ = self.runner.forward(frames, state)
+            present = presence(frames)
             terms = self.loss(frames, outputs, normaliser)
             require_each_step(terms, frames["done"][1:])
             if extra := self.addons.losses(frames, outputs, taken={*terms, *once}):
-                terms |= extra | {"total_loss": terms["total_loss"] + sum_of_means(extra)}
-            transitions = self.config.unroll_length * batch.samples
+                terms |= extra | {"total_loss": terms["total_loss"] + sum_of_means(extra, present)}
+            total = counted(terms["total_loss"], present, 0.0).sum() / transitions
             yield Loss(
-                terms["total_loss"].sum() / transitions, terms | named_outputs(outputs) | once
+                total, self._measured(terms, present) | named_outputs(outputs, present) | once
             )
             once = {}
         yield from self.addons.own_losses()

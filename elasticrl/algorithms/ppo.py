@@ -15,10 +15,12 @@ from elasticrl.algorithms.actor_critic import (
     mean_and_deviation,
     named_outputs,
     require_each_step,
+    steps_in,
     sum_of_means,
 )
 from elasticrl.algorithms.config import PpoConfig
 from elasticrl.algorithms.contract import Batch, Loss, Parts
+from elasticrl.algorithms.presence import all_counted, counted, presence
 from elasticrl.algorithms.unrolls import Unrolls
 from elasticrl.models.contract import Tensors
 from elasticrl.stats import Statistics
@@ -57,15 +59,17 @@ class Ppo(ActorCritic):
     def next_batch(self) -> Batch:
         config, steps = self.config, 0
         if not self._pending:
-            self._begin_pass(self._queue.get())
-            steps = self._minibatches * config.batch_size * config.unroll_length
+            self._begin_pass(rollout := self._queue.get())
+            steps = steps_in(rollout)
         assert self._rollout is not None
         return Batch(self._rollout.select(self._pending.popleft()), config.batch_size, steps)
 
     def losses(self, batch: Batch, version: int) -> Iterator[Loss]:
         minibatch: Unrolls = batch.data
         advantages = minibatch.frames["gae_advantage"]
-        normaliser = self._global_normaliser() or mean_and_deviation(advantages)
+        acted = presence(minibatch.frames)
+        normaliser = self._global_normaliser() or mean_and_deviation(advantages, acted)
+        steps = advantages.numel() if acted is None else acted.sum().clamp(min=1)
         size = self.config.micro_batch_size
         logged = {}
         for frames, state, _ in minibatch.split(
@@ -74,9 +78,11 @@ class Ppo(ActorCritic):
             outputs, _ = self.runner.forward(frames, state)
             terms = self.loss(frames, outputs, normaliser)
             require_each_step(terms, frames["done"])
-            logged = terms | named_outputs(outputs) | {"policy_lag": version - frames["version"]}
+            present = presence(frames)
+            logged = self._measured(terms | {"policy_lag": version - frames["version"]}, present)
+            logged |= named_outputs(outputs, present)
             once, self._uncounted = self._uncounted, {}
-            yield Loss(terms["total_loss"].sum() / advantages.numel(), logged | once)
+            yield Loss(counted(terms["total_loss"], present, 0.0).sum() / steps, logged | once)
         yield from self._addon_losses(taken=logged)
         yield from self.addons.own_losses()
 
@@ -87,8 +93,10 @@ class Ppo(ActorCritic):
         unrolls = self._whole_unrolls[len(self._pending) % self._minibatches]
         for frames, state, env_ids in unrolls.split(self.config.micro_batch_size):
             if terms := self.addons.losses(frames, self.runner.forward(frames, state)[0], taken):
-                value = sum_of_means(terms) * env_ids.numel() / self.config.batch_size
-                yield Loss(value.requires_grad_(), terms)  # an add-on may only be measuring
+                present = presence(frames)
+                value = sum_of_means(terms, present) * env_ids.numel() / self.config.batch_size
+                # An add-on may only be measuring.
+                yield Loss(value.requires_grad_(), all_counted(terms, present))
 
     def discard(self, batch: Batch) -> None:
         super().discard(batch)
@@ -103,7 +111,7 @@ class Ppo(ActorCritic):
 
     def _begin_pass(self, rollout: Unrolls) -> None:
         config, frames = self.config, rollout.frames
-        self._uncounted = self._shape_rewards(frames)
+        self._uncounted = self._shape_rewards(rollout)
         self._whole_unrolls = rollout.split(config.batch_size) if self.addons.have_losses else []
         values = frames["baseline"]
         # With every ratio at 1, V-trace's targets are the values plus GAE.
@@ -116,11 +124,11 @@ class Ppo(ActorCritic):
             lambda_=config.gae_lambda,
         ).vs
         advantages = targets - values[:-1]
-        self._uncounted |= {
-            "running_advantages": advantages,
-            "sample_advantages": advantages,
-            "explained_variance": 1 - advantages.var() / targets.var(),
-        }
+        acted = presence(frames, slice(-1))
+        unexplained, whole = (x if acted is None else x[acted] for x in (advantages, targets))
+        about = dict.fromkeys(("running_advantages", "sample_advantages"), advantages)
+        self._uncounted |= self._measured(about, acted)
+        self._uncounted["explained_variance"] = 1 - unexplained.var() / whole.var()
         # A reward is kept with the frame that it led to, which the last one is not learned from.
         frames = {key: value[:-1] for key, value in frames.items()}
         frames |= {"gae_advantage": advantages, "gae_target": targets}

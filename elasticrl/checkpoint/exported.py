@@ -80,7 +80,7 @@ def read_exported(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 def _read_description(path: Path) -> dict[str, Any]:
     try:
         described = json.loads(_read_bytes(path))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise DamagedCheckpoint(f"{path} is damaged: it is not JSON ({error}).") from error
     version = described.get("elasticrl_export_format") if isinstance(described, dict) else None
     if not isinstance(version, int):

@@ -21,6 +21,7 @@ from elasticrl.files import CHECKPOINT
 
 FORMAT = 1
 Checkpoint = dict[str, Any]
+_MAPPINGS = ("model", "optimizer", "progress", "global_stats")
 
 
 @dataclasses.dataclass
@@ -41,7 +42,7 @@ def read_checkpoint(path: str | os.PathLike[str], *, header_only: bool = False) 
     """
     path = Path(path).expanduser()
     if folder := exported_folder(path):
-        return contents(*read_exported(folder))
+        return _in_current_layout(contents(*read_exported(folder)), folder)
     if os.path.isdir(path):
         path /= CHECKPOINT
     try:
@@ -71,7 +72,10 @@ def _verify(archive: zipfile.ZipFile, header_only: bool) -> None:
 
 
 def _in_current_layout(loaded: Any, path: Path) -> Checkpoint:
-    if isinstance(loaded, dict) and loaded.get("format", 0) > FORMAT:
+    version = loaded.get("format", 0) if isinstance(loaded, dict) else 0
+    if type(version) is not int or version < 0:
+        raise DamagedCheckpoint(f"{path} is not a checkpoint: its format is {version!r:.40}.")
+    if version > FORMAT:
         raise UserError(
             f"{path} has checkpoint format {loaded['format']}, and this elasticrl reads up to "
             f"{FORMAT}. Upgrade elasticrl."
@@ -80,7 +84,22 @@ def _in_current_layout(loaded: Any, path: Path) -> Checkpoint:
     state = loaded.get("learner_state", loaded) if isinstance(loaded, dict) else None
     if not isinstance(state, dict) or "model" not in state or "flags" not in loaded:
         raise DamagedCheckpoint(f"{path} is not a checkpoint: it lacks a model or its flags.")
-    return {"format": loaded.get("format", 0), "learner_state": state, "flags": loaded["flags"]}
+    _check_parts(state, loaded["flags"], path)
+    return {"format": version, "learner_state": state, "flags": loaded["flags"]}
+
+
+def _check_parts(state: dict[str, Any], flags: Any, path: Path) -> None:
+    mappings = {"flags": flags, "env": flags.get("env", {}) if isinstance(flags, dict) else {}}
+    mappings |= {key: state[key] for key in _MAPPINGS if key in state}
+    for name, part in mappings.items():
+        if not isinstance(part, dict):
+            raise DamagedCheckpoint(
+                f"{path} is not a checkpoint: its '{name}' is {part!r:.40}, not a mapping."
+            )
+    usual = dataclasses.asdict(Progress())
+    for key, value in state.get("progress", {}).items():
+        if type(value) is not type(usual.get(key)):
+            raise DamagedCheckpoint(f"{path} is damaged: its progress has {key}={value!r:.40}.")
 
 
 def contents(learner_state: dict[str, Any], flags: dict[str, Any]) -> Checkpoint:
@@ -124,7 +143,10 @@ def misfit(model: nn.Module, weights: Mapping[str, Tensor]) -> str | None:
     for name, tensor in weights.items():
         if name not in own:
             return f"the model has no '{name}'"
-        if own[name].shape != tensor.shape:
+        if not isinstance(tensor, Tensor):
+            if isinstance(own[name], Tensor):
+                return f"'{name}' is no tensor there"
+        elif own[name].shape != tensor.shape:
             return f"'{name}' is {list(tensor.shape)} there and {list(own[name].shape)} here"
     missing = [name for name, _ in model.named_parameters() if name not in weights]
     return f"it lacks '{missing[0]}'" if missing else None

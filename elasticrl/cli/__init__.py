@@ -54,6 +54,7 @@ def run_command(module: str, prog: str, argv: Sequence[str]) -> int:
     # Otherwise torch prints a C++ stack trace whenever another peer's store goes away.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # many environments import it
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's locale may be plain ASCII
     command = importlib.import_module(f"elasticrl.cli.{module}")

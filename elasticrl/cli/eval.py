@@ -1,7 +1,11 @@
 """Play episodes with a checkpoint, report its raw returns, and film it if you like."""
 
 import argparse
+import contextlib
 import json
+import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from elasticrl.cli import playing
@@ -38,7 +42,8 @@ def run(args: argparse.Namespace) -> int:
 
     from elasticrl.saved import load_agent
 
-    with playing.ready_to_play():
+    output = _printing_to_stderr() if args.json else contextlib.nullcontext()
+    with output, playing.ready_to_play():
         agent = load_agent(args.checkpoint, [playing.ON_THIS_MACHINE, *args.overrides])
         if args.random:
             agent = agent.at_random()
@@ -53,3 +58,16 @@ def run(args: argparse.Namespace) -> int:
         json.dumps(summary | about_video) if args.json else playing.score_in_words(summary, agent)
     )
     return 0
+
+
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """What environments print, here or in workers, must not end up in the JSON."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)

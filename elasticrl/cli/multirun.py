@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -18,7 +19,9 @@ from omegaconf import DictConfig
 from elasticrl.cli.lifetime import Train, run_until_stopped
 from elasticrl.cli.pinning import literal
 from elasticrl.cli.settings import config_from
-from elasticrl.config.loading import NAMING_KEYS, quoted
+from elasticrl.config.limits import check_override
+from elasticrl.config.loading import NAMING_KEYS
+from elasticrl.config.overrides import quoted
 from elasticrl.errors import UserError
 from elasticrl.signals import LEAVE_SIGNALS
 
@@ -78,12 +81,15 @@ def _run_one(args: argparse.Namespace, train: Train) -> None:
 
 def _sweep(override: str) -> tuple[str, list[str]]:
     """The key, and its values if it has several."""
-    key = override.partition("=")[0].lstrip("+")
+    key, _, text = override.lstrip("+").partition("=")
+    check_override(key, text)
     try:
         parsed = OverridesParser.create().parse_override(override)
     except HydraException:
         return key, []
     is_finite = parsed.is_sweep_override() and parsed.is_discrete_sweep()
+    if is_finite and re.fullmatch(r"[\w.:+-]+(,[\w.:+-]+)+", text):
+        return key, text.split(",")  # as they were typed: Hydra would make 1.1 of 1.10
     return key, list(map(str, parsed.sweep_iterator(_spelled))) if is_finite else []
 
 

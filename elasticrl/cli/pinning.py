@@ -23,10 +23,10 @@ def peer_arguments(args: argparse.Namespace, config: "Config") -> list[str]:
 
 def literal(key: str, text: str) -> str:
     """An override that gives a text key exactly this value."""
-    from elasticrl.config.loading import quoted
+    from elasticrl.config.overrides import quoted
 
     text = re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + r"\${", text)
-    needs_quotes = text == "null" or text.startswith(("'", '"'))
+    needs_quotes = text in ("null", "None") or text.startswith(("'", '"'))
     return f"{key}={quoted(text) if needs_quotes else text}"
 
 

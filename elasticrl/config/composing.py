@@ -65,10 +65,12 @@ def with_names(changes: Mapping[str, Any]) -> tuple[dict[str, Any], Components]:
     def named(kind: str, value: Any) -> Any:
         if isinstance(value, str):
             return value
+        if kind == "wrappers" and isinstance(value, Mapping):
+            return {**value, "name": named(kind, value["name"])} if "name" in value else value
         if not callable(value) or (hasattr(value, "state_dict") and not isinstance(value, type)):
             raise UserError(
-                f"{registry.KEYS[kind].removesuffix('.name')} takes a name, a class or a function "
-                f"that builds one, not an instance of {type(value).__name__}."
+                f"{registry.ALL_KEYS[kind].removesuffix('.name')} takes a name, a class or a "
+                f"function that builds one, not an instance of {type(value).__name__}."
             )
         name = registry.name_of(value)
         while given.setdefault((kind, name), value) is not value:  # two lambdas, say
@@ -76,8 +78,8 @@ def with_names(changes: Mapping[str, Any]) -> tuple[dict[str, Any], Components]:
         return name
 
     result = dotted(changes)
-    for kind, key in registry.KEYS.items():
-        if kind == "addons" and isinstance(result.get(key), list | tuple):
+    for kind, key in registry.ALL_KEYS.items():
+        if kind in ("addons", "wrappers") and isinstance(result.get(key), list | tuple):
             result[key] = [named(kind, value) for value in result[key]]
         elif result.get(key) is not None:
             result[key] = named(kind, result[key])

@@ -1,26 +1,27 @@
 """Composes a YAML file with Hydra, and merges it and the overrides onto the schema."""
 
+import inspect
 import os
 import re
 import socket
-import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, get_origin
 
 import coolname
-import hydra
-import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from elasticrl import registry
 from elasticrl.config.composing import compose, with_names
+from elasticrl.config.limits import check_values
+from elasticrl.config.overrides import parse_value
 from elasticrl.config.schedules import refuse_overruled
 from elasticrl.config.schema import Components, Config
+from elasticrl.config.typed import settled
 from elasticrl.config.values import alternatives, build, key_types, unknown_key
+from elasticrl.config.yaml_files import composed
 from elasticrl.errors import UserError, suggestion
 from elasticrl.files import absolute
 
@@ -51,7 +52,7 @@ def load_config(
     components if you like. Unless `checked`, only keys and types must be right.
     """
     file = find_config_file(name, folder) if name else None
-    written = {"group": file.stem} | _compose(file) if file else {}
+    written = {"group": file.stem} | composed(file, shipped_configs()) if file else {}
     schema, values = _filled(written, overrides, changes or {}, {}, drops_unknown=False)
     if values["group"] is None and file:
         values["group"] = file.stem
@@ -87,6 +88,8 @@ def _filled(
     drops_unknown: bool,
 ) -> tuple[type[Config], dict[str, Any]]:
     """The schema that the named components make, and a value for each of its keys."""
+    for part in (written, changes):
+        check_values("The config", dict(part))
     changes, objects = with_names(changes)
     changed: dict[str, Any] = {}
     for key, value in changes.items():
@@ -102,6 +105,7 @@ def _filled(
     if failures and not all(key in defaults or key.startswith("hydra") for key in keys):
         raise failures[0]  # the keys that are unknown may be that component's
     values = _merged(_overridden(_merged(defaults, written), overrides, schema), changed)
+    values = settled(values, schema, partial(_parameters, schema))
     if isinstance(schedules := values["schedules"] or {}, dict):  # null takes a schedule off
         values["schedules"] = {key: each for key, each in schedules.items() if each is not None}
     return schema, values
@@ -139,7 +143,7 @@ def _overridden(values: dict[str, Any], overrides: Sequence[str], schema: type) 
             continue  # these steer --multirun, and nothing else
         if key not in kinds and key != "env" and not key.startswith(free):
             raise unknown_key(key, kinds)
-        value = _parse_value(text, is_text=str in alternatives(kinds.get(key)))
+        value = parse_value(key, text, is_text=str in alternatives(kinds.get(key)))
         values = _merged(values, _nested(key, value))
     return values
 
@@ -161,45 +165,13 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _parse_value(text: str, *, is_text: bool) -> Any:
-    """By Hydra's grammar, except that text needs no quotes, whatever it holds."""
-    is_quoted = re.fullmatch(r"""(['"]).*\1""", text, re.DOTALL)
-    if is_text and not is_quoted:
-        return None if text == "null" else text
-    if re.fullmatch(r"0|[1-9][0-9]*", text):
-        return int(text)
-    try:
-        parsed = OverridesParser.create().parse_override(f"key={text}")
-    except HydraException:
-        return text
-    if parsed.is_sweep_override():
-        raise UserError(f"'{text}' is several values. Add --multirun to run each of them.")
-    return parsed.value()
+def _parameters(schema: type[Config], name: str) -> Mapping[str, inspect.Parameter]:
+    """Those of the function or class that builds this environment, where that can be found."""
+    from elasticrl.envs.factory import parameters_of  # only for a word that is in doubt
 
-
-def _compose(file: Path) -> dict[str, Any]:
-    """A user's file may name a shipped config in its `defaults`."""
-    search = f"hydra.searchpath=[{quoted(f'file://{shipped_configs()}')}]"
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            hydra.initialize_config_dir(str(file.parent), version_base=None),
-        ):
-            composed = hydra.compose(file.name, [search])
-    except UnicodeDecodeError as error:
-        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
-        cause = " ".join(str(error).partition("Config search path")[0].split())
-        raise UserError(f"Cannot read {file}: {cause}") from error
-    values: Any = OmegaConf.to_container(composed, resolve=False)
-    if not values:
-        raise UserError(f"{file} holds no settings. Add some, or leave out --config-name.")
-    return dict(values)
-
-
-def quoted(text: str) -> str:
-    """As a string in Hydra's grammar."""
-    return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), text) + "'"
+    if registry.registered("environments", name):
+        return {}
+    return parameters_of(name, schema.outside.get(("environments", name)))
 
 
 def _merged(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -214,6 +186,7 @@ def _resolved(values: dict[str, Any]) -> dict[str, Any]:
     """With `${key}` replaced. `${uid:}` is drawn once, so that all its uses agree."""
     uid = f"{socket.gethostname().partition('.')[0]}-{os.getpid()}-{coolname.generate_slug(2)}"
     values = {k: v.replace("${uid:}", uid) if isinstance(v, str) else v for k, v in values.items()}
+    check_values("The config, with its ${references},", values, follow_references=True)
     try:
         resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
     except OmegaConfBaseException as error:

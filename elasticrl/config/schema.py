@@ -178,11 +178,7 @@ class Config(_BuiltIn):
         if self.virtual_batch_exact:  # otherwise gradients are weighted, and may differ in size
             keys.add("batch_size")
         settings = {key: _comparable(getattr(self, key)) for key in sorted(keys)}
-        settings |= {f"env.kwargs.{key}": repr(value) for key, value in self.env.kwargs.items()}
-        return settings | {
-            "env.name": self.env.name,
-            "env.max_episode_steps": self.env.max_episode_steps,
-        }
+        return settings | self.env.identity()
 
     def changes_since(
         self, earlier: "Config", also: Sequence[str] = ("batch_size",)
@@ -192,6 +188,7 @@ class Config(_BuiltIn):
             each.update_settings() | {key: getattr(each, key, None) for key in also}
             for each in (earlier, self)
         )
+        del then["auto_version"], now["auto_version"]  # it follows the checkpoint
         changed = (key for key in then | now if then.get(key) != now.get(key))
         return {key: f"{key} was {then.get(key)} and is {now.get(key)}" for key in changed}
 

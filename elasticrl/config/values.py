@@ -87,6 +87,8 @@ def _as(kind: Any, value: Any) -> Any:
         names = [value] if isinstance(value, str) else [] if value is None else value
         if isinstance(names, list) and all(isinstance(name, str) for name in names):
             return names
+    elif origin is list and isinstance(value, str) and kind == list[Any] and "[" not in value:
+        return [value]
     elif origin is tuple and isinstance(value, list):
         return tuple(value)
     elif origin is Any or isinstance(value, origin):

@@ -95,7 +95,7 @@ def _play_and_adapt(
     from elasticrl.control.model import DrqModel
     from elasticrl.control.mql import Adaptation, read_replays
     from elasticrl.control.trajectories import require_plottable
-    from elasticrl.envs.protocols import OneSlot
+    from elasticrl.envs.vectors import OneSlot
     from elasticrl.training.resources import choose_device
 
     config, task, model = agent.config, agent.task, agent.model

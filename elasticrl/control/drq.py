@@ -71,6 +71,8 @@ class Drq(Algorithm):
             root = Path(config.savedir, storage.FOLDER)
             # So that no other environment's replay is taken up.
             source = {"name": config.env.name, "kwargs": config.env.kwargs, "tasks": config.tasks}
+            if config.env.wrappers:
+                source["wrappers"] = config.env.wrappers
             self._store = storage.ReplayStore(self._replay, root, source, interval)
         self._uncounted_steps = 0
         self._is_warm = False

@@ -1,5 +1,6 @@
 """Where a pool's units run: in its own process, or in workers that it watches and replaces."""
 
+import contextlib
 import logging
 import os
 import select
@@ -12,11 +13,12 @@ from typing import Any
 import cloudpickle
 
 from elasticrl.envs.buffers import Buffers
-from elasticrl.envs.builder import MAX_BUILD_ATTEMPTS, Recipe, summary
+from elasticrl.envs.builder import CURSOR_SIZE, MAX_BUILD_ATTEMPTS, Recipe, summary
 from elasticrl.envs.channel import Kind, encode
 from elasticrl.envs.host import Host
 from elasticrl.envs.process import Scratch, WorkerProcess
 from elasticrl.envs.report import Failure, Ledger, StepReport
+from elasticrl.envs.seeding import global_generators
 from elasticrl.envs.spaces import Spaces
 from elasticrl.errors import RunError, UserError
 
@@ -37,13 +39,23 @@ class InProcess:
     pids: Sequence[int] = ()
 
     def __init__(self, recipe: Recipe, units: Sequence[range], on_stepped: OnStepped) -> None:
-        self._host = Host(recipe, dict(enumerate(units)))
+        self._cursor = memoryview(bytearray(CURSOR_SIZE)).cast("q")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(global_generators(recipe.derive_seed(1, 0, 0)))
+            self._host = Host(recipe, dict(enumerate(units)), cursor=self._cursor)
+            self._stack = stack.pop_all()
         self._on_stepped = on_stepped
         self.buffers: Buffers | None = self._host.buffers
         self.answers: list[dict[int, Any] | RunError] = []
 
     def submit(self, unit: int, first: bool) -> None:
-        self._on_stepped(unit, self._host.runners[unit].step(first))
+        try:
+            self._on_stepped(unit, self._host.runners[unit].step(first))
+        except SystemExit as error:  # which would end the program as if all were well
+            raise RunError(
+                f"Environment {self._cursor[0]} called sys.exit({error.code!r}). In a worker it "
+                "would be replaced: set num_actor_cpus to 1 or more."
+            ) from error
 
     def ask(self, method: str, args: tuple, env_ids: Sequence[int]) -> int:
         self.answers = [self._host.call(method, args, env_ids)]
@@ -53,7 +65,8 @@ class InProcess:
         raise RuntimeError("An earlier step was interrupted, so its result will never come.")
 
     def close(self) -> None:
-        self._host.close()
+        with self._stack:
+            self._host.close()
 
 
 @dataclass

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from elasticrl.envs.actions import action_format
 from elasticrl.envs.memory import require_memory
 from elasticrl.envs.spaces import Spaces
 from elasticrl.errors import UserError
@@ -23,6 +24,7 @@ _COLUMNS = (
     ("episode_return", "float64"),
     ("episode_length", "int64"),
     ("env_ids", "int64"),
+    ("absent", "bool"),
 )
 
 
@@ -51,6 +53,9 @@ class StepResult:
     info: dict[str, list[float]] = field(default_factory=dict)
     #: By environment id, the numbers and the text in the last `info` of each of those episodes.
     final_info: dict[int, dict[str, float | str]] = field(default_factory=dict)
+    #: In a game of several agents, the rows whose agent is not in the game. Their action is
+    #: ignored, and their next step is `done`, with an `episode_length` of 0.
+    absent: np.ndarray = field(default_factory=lambda: np.zeros(1, bool))
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "StepResult":
         """A result that holds `function` of each array, and no `info`."""
@@ -78,7 +83,7 @@ class Buffers:
             *observed.values(),
             *(((), np.dtype(dtype)) for _, dtype in _COLUMNS),
             *[((), np.dtype(np.uint8))] * 2,
-            spaces.action_format(),
+            action_format(spaces.action),
         ]
         arrays = _allocate(formats, num_envs, file)
         self.spaces = spaces

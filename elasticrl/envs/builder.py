@@ -4,13 +4,14 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from elasticrl.envs import protocols
-from elasticrl.envs.protocols import OneSlot, Single, Vector
+from elasticrl.envs.protocols import Single
+from elasticrl.envs.teams import Team, is_team
+from elasticrl.envs.vectors import OneSlot, Vector
 from elasticrl.errors import RunError, UserError
 
 Started = TypeVar("Started")
@@ -50,10 +51,14 @@ class EnvBuilder:
         self._generation = generation
         self._builds: Counter[int] = Counter()
 
-    def single(self, env_id: int) -> Single:
+    def single(self, env_id: int) -> Single | Team:
         create_env = self._recipe.create_env
         create = (lambda: OneSlot(create_env(1))) if self._recipe.vectorized else create_env
-        return self._start(env_id, create, partial(Single, wants_mask=self._recipe.wants_mask))
+
+        def start(env: Any, seed: int | None) -> Single | Team:
+            return (Team if is_team(env) else Single)(env, seed, self._recipe.wants_mask)
+
+        return self._start(env_id, create, start)
 
     def vector(self, env_ids: range) -> Vector:
         size = len(env_ids)
@@ -91,7 +96,7 @@ def summary(error: BaseException) -> str:
     return " ".join("".join(traceback.format_exception_only(error)).split())
 
 
-def cannot_build(error: Exception) -> RunError:
+def cannot_build(error: BaseException) -> RunError:
     """The error to end with when building or first resetting an environment raised `error`."""
     if isinstance(error, RunError):
         return (UserError if isinstance(error, UserError) else RunError)(str(error))

@@ -22,6 +22,11 @@ class EnvConfig:
     step_timeout: float = DEFAULT_STEP_TIMEOUT
     #: Step the environment's own vector version instead of one environment per slot.
     vectorized: bool = False
+    #: Wrappers, innermost first. Each is one of Gymnasium's by name, or `module:Class`; with
+    #: arguments, `{name:NAME,kwargs:{KEY:VALUE}}`.
+    wrappers: list[Any] = field(default_factory=list)
+    #: The parts of the observation that the model is shown. Empty is all of them.
+    observation_keys: list[str] = field(default_factory=list)
 
     def check(self) -> None:
         if not self.name:
@@ -33,6 +38,33 @@ class EnvConfig:
             )
         if not self.step_timeout > 0:
             raise UserError(f"env.step_timeout is {self.step_timeout}. Give seconds above 0.")
+        self.listed_wrappers()
+
+    def listed_wrappers(self) -> list[tuple[str, dict[str, Any]]]:
+        """The name and the arguments of each."""
+        return list(map(_name_and_arguments, self.wrappers))
+
+    def identity(self) -> dict[str, Any]:
+        """What makes it this environment and no other, by key."""
+        optional = {"wrappers": self.listed_wrappers(), "observation_keys": self.observation_keys}
+        found = {f"env.kwargs.{key}": repr(value) for key, value in self.kwargs.items()}
+        found |= {f"env.{key}": repr(value) for key, value in optional.items() if value}
+        return found | {"env.name": self.name, "env.max_episode_steps": self.max_episode_steps}
+
+
+def _name_and_arguments(wrapper: Any) -> tuple[str, dict[str, Any]]:
+    match wrapper:
+        case str():
+            return wrapper, {}
+        case {"name": str(name), **rest} if rest.keys() <= {"kwargs"}:
+            if isinstance(kwargs := rest.get("kwargs") or {}, dict):
+                return name, dict(sorted(kwargs.items(), key=str))
+        case dict() if len(wrapper) == 1 and "name" not in wrapper:  # NAME: {KEY: VALUE}
+            ((name, kwargs),) = wrapper.items()
+            return _name_and_arguments({"name": name, "kwargs": kwargs})
+    raise UserError(
+        f"The wrapper {wrapper!r} is neither a name nor like {{name:NAME,kwargs:{{KEY:VALUE}}}}."
+    )
 
 
 @dataclass
@@ -53,7 +85,7 @@ class TaskListConfig:
 
 def task_names(tasks: Any) -> list[Any]:
     """Of a `tasks` that has not been checked yet."""
-    entries = map(_as_mapping, tasks if isinstance(tasks, list) else ())
+    entries = map(as_mapping, tasks if isinstance(tasks, list) else ())
     return [entry.get("name") for entry in entries if isinstance(entry, dict)]
 
 
@@ -61,7 +93,7 @@ def listed_tasks(config: TaskListConfig, env: EnvConfig) -> dict[str, EnvConfig]
     """Each task's own `env` settings, by its label."""
     found = {}
     for task in config.tasks or ():
-        entry = _as_mapping(task)
+        entry = as_mapping(task)
         kwargs = entry.get("kwargs", {})
         words = [entry.get("name", ""), *(f"{key}={value}" for key, value in kwargs.items())]
         label = str(entry.get("label") or ",".join(filter(None, words)) or env.name)
@@ -71,12 +103,12 @@ def listed_tasks(config: TaskListConfig, env: EnvConfig) -> dict[str, EnvConfig]
     return found
 
 
-def _as_mapping(task: Any) -> Any:
+def as_mapping(task: Any) -> Any:
     return {"name": task} if isinstance(task, str) else task
 
 
 def _check_task(task: Any) -> None:
-    entry = _as_mapping(task)
+    entry = as_mapping(task)
     if not (
         isinstance(entry, dict)
         and isinstance(entry.get("name", ""), str)

@@ -1,9 +1,11 @@
 """Turns the `env.*` settings into a `create_env` for any Gymnasium environment."""
 
+import contextlib
 import dataclasses
 import importlib
 import inspect
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,10 +19,15 @@ from gymnasium.envs.registration import (
 )
 from gymnasium.spaces import Dict, Space
 
-from elasticrl.envs.builder import Recipe, summary
+from elasticrl.envs import protocols
+from elasticrl.envs.builder import CURSOR_SIZE, EnvBuilder, Recipe, cannot_build, summary
 from elasticrl.envs.config import EnvConfig
-from elasticrl.envs.host import Host
+from elasticrl.envs.masks import MASK_KEY, HiddenMask, has_mask
+from elasticrl.envs.spaces import Spaces, find_spaces
+from elasticrl.envs.wrappers import unsaved_statistics
 from elasticrl.errors import RunError, UserError, suggestion
+
+log = logging.getLogger(__name__)
 
 _TAKEN_BY_MAKE = ("max_episode_steps", "disable_env_checker")
 
@@ -40,13 +47,32 @@ def gymnasium_factory(config: EnvConfig) -> Callable[..., Any]:
 
 def describe(create_env: Callable[..., Any], vectorized: bool = False) -> tuple[Dict, Space]:
     """The observation and action spaces that a pool would have, from one environment built here."""
+    spaces = probe(create_env, vectorized)
+    assert spaces.action is not None
+    return spaces.observation, spaces.action
+
+
+def probe(create_env: Callable[..., Any], vectorized: bool, keys: Sequence[str] = ()) -> Spaces:
+    """As `describe`, with only `keys`, if any are given. An action mask is always kept."""
     recipe = Recipe(create_env, num_envs=1, vectorized=vectorized, wants_mask=True)
-    host = Host(recipe, {0: range(1)})
-    host.close()
-    spaces = host.buffers.spaces
+    try:
+        env = EnvBuilder(recipe, 0, memoryview(bytearray(CURSOR_SIZE)).cast("q")).single(0)
+    except (Exception, SystemExit) as error:
+        raise cannot_build(error) from error
+    try:
+        hides_mask = keys and MASK_KEY not in keys and has_mask(env.first_observation)
+        spaces = find_spaces(env, [*keys, MASK_KEY] if hides_mask else keys or None)
+        for leaf in spaces.leaves:
+            leaf.read(env.first_observation)
+            if hides_mask and leaf.key == MASK_KEY:
+                leaf.space = HiddenMask(0, 1, leaf.shape)
+        for warning in unsaved_statistics(env.env):
+            log.warning("%s", warning)
+    finally:
+        protocols.close(env.env)
     if spaces.action is None:
         raise UserError("The environment has no action_space. Declare one, so a model can fit it.")
-    return spaces.observation, spaces.action
+    return spaces
 
 
 def find_spec(name: str, module: str = "") -> EnvSpec:
@@ -54,7 +80,7 @@ def find_spec(name: str, module: str = "") -> EnvSpec:
     if module:
         try:
             importlib.import_module(module)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise UserError(
                 f"env.name needs the module '{module}', which cannot be imported "
                 f"({summary(error)}). Install it, or put its folder on PYTHONPATH."
@@ -71,6 +97,22 @@ def find_spec(name: str, module: str = "") -> EnvSpec:
             f"There is no environment '{name}'.{hint} "
             "For one that a package registers, write env.name=module:Id."
         ) from None
+
+
+def parameters_of(name: str, creator: Any = None) -> Mapping[str, inspect.Parameter]:
+    """Of a Gymnasium id's constructor, or else of `creator`. Empty if they cannot be found."""
+    module, _, identifier = name.rpartition(":")
+    with contextlib.suppress(UserError):
+        creator = find_spec(identifier, module).entry_point
+    try:
+        return _signature(creator)
+    except (ImportError, TypeError, ValueError, gymnasium.error.Error):
+        return {}
+
+
+def _signature(creator: Any) -> Mapping[str, inspect.Parameter]:
+    creator = load_env_creator(creator) if isinstance(creator, str) else creator
+    return inspect.signature(creator).parameters
 
 
 def build_with_kwargs(name: str, build: Callable[[], Any], creator: Any, kwargs: dict) -> Any:
@@ -94,8 +136,7 @@ def _check_names(name: str, creator: Any, kwargs: dict) -> None:
     """Checked beforehand, since a half-built environment may print a traceback as it is dropped."""
     if not kwargs:
         return
-    creator = load_env_creator(creator) if isinstance(creator, str) else creator
-    parameters = inspect.signature(creator).parameters
+    parameters = _signature(creator)
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return
     valid = [key for key in parameters if key != "num_envs"]

@@ -1,5 +1,6 @@
 """A kind of environment: how it is built from a run's settings, filmed and described."""
 
+import contextlib
 import dataclasses
 import inspect
 import os
@@ -10,7 +11,8 @@ from typing import Any
 
 import gymnasium
 
-from elasticrl.envs.factory import build_with_kwargs, gymnasium_factory
+from elasticrl.envs.factory import build_with_kwargs, find_spec, gymnasium_factory
+from elasticrl.envs.teams import StepLimit, is_team
 from elasticrl.errors import UserError
 
 # Frames are drawn in memory. Otherwise pygame looks for a screen and speakers, greets the user
@@ -66,23 +68,28 @@ class Family:
 class GymnasiumIds(Family):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.vectorized = config.env.vectorized
+        self.vectorized = config.env.vectorized and self._has_vector_version()
 
     def factory(self) -> Callable[..., Any]:
-        return gymnasium_factory(self.config.env)
+        return gymnasium_factory(dataclasses.replace(self.config.env, vectorized=self.vectorized))
+
+    def _has_vector_version(self) -> bool:
+        """Without one, or under wrappers, the pool steps plain environments faster itself."""
+        module, _, name = self.config.env.name.rpartition(":")
+        return bool(find_spec(name, module).vector_entry_point) and not self.config.env.wrappers
 
     def stage(self) -> gymnasium.Env:
         for variable, value in _HEADLESS_PYGAME:
             os.environ.setdefault(variable, value)
         plain = self.with_env(vectorized=False)
-        with plain.factory()() as probe:
+        with contextlib.closing(plain.factory()()) as probe:
             modes = probe.metadata.get("render_modes", ())
         if "rgb_array" not in modes:
             raise UserError(
                 f"{self.config.env.name} cannot be filmed, as 'rgb_array' is not among its "
                 "render_modes."
             )
-        if probe.render_mode != "rgb_array":
+        if getattr(probe, "render_mode", None) != "rgb_array":
             plain = plain.with_kwargs(render_mode="rgb_array")
         return plain.factory()()
 
@@ -99,8 +106,13 @@ class Callables(GymnasiumIds):
             raise UserError(f"{env.name} takes no num_envs: set env.vectorized=false.")
         return partial(_call, env.name, creator, dict(env.kwargs), env.max_episode_steps)
 
+    def _has_vector_version(self) -> bool:
+        return True
+
 
 def _call(name: str, creator: Any, kwargs: dict, limit: int | None, num_envs: int = 0) -> Any:
     size = {"num_envs": num_envs} if num_envs else {}
     env = build_with_kwargs(name, partial(creator, **size, **kwargs), creator, kwargs)
-    return gymnasium.wrappers.TimeLimit(env, limit) if limit else env
+    if not limit:
+        return env
+    return StepLimit(env, limit) if is_team(env) else gymnasium.wrappers.TimeLimit(env, limit)

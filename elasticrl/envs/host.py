@@ -8,11 +8,14 @@ from elasticrl.envs.buffers import Buffers
 from elasticrl.envs.builder import CURSOR_SIZE, EnvBuilder, Recipe, cannot_build, summary
 from elasticrl.envs.memory import MemoryForecast
 from elasticrl.envs.plain_runner import PlainRunner
-from elasticrl.envs.protocols import Single, Vector
+from elasticrl.envs.protocols import Single
 from elasticrl.envs.runner import EnvRunner
 from elasticrl.envs.spaces import find_spaces
+from elasticrl.envs.team_runner import TeamRunner
+from elasticrl.envs.teams import Team
 from elasticrl.envs.vector_runner import VectorRunner
-from elasticrl.errors import RunError
+from elasticrl.envs.vectors import Vector
+from elasticrl.errors import RunError, UserError
 
 _SLOW_VECTOR = (
     "This vector environment cannot reset one slot alone, or has its action mask in `info`, so "
@@ -44,7 +47,7 @@ class Host:
             for unit, env_ids in units.items():
                 if not (recipe.vectorized and self._build_vector(unit, env_ids)):
                     self._build_plain(unit, env_ids)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self.close()
             raise cannot_build(error) from error
 
@@ -77,21 +80,30 @@ class Host:
         return True
 
     def _build_plain(self, unit: int, env_ids: range) -> None:
-        for env_id in env_ids:
+        env = self._builder.single(env_ids.start)
+        rows = env.agents or 1
+        self._admit(env, rows)
+        runner = (TeamRunner if env.agents else PlainRunner)(env_ids, self.buffers, self._builder)
+        self.runners[unit] = runner
+        runner.add(env)
+        if rows > len(env_ids):
+            raise UserError(
+                f"A game has {rows} agents, and a worker's share of a batch has {len(env_ids)} "
+                f"rows. Give the pool agents={rows}, and a batch_size of at least that."
+            )
+        for env_id in env_ids[rows : len(env_ids) - rows + 1 : rows]:
             env = self._builder.single(env_id)
-            self._admit(env, 1)
-            if env_id == env_ids.start:
-                self.runners[unit] = runner = PlainRunner(env_ids, self.buffers, self._builder)
+            self._admit(env, rows)
             runner.add(env)
         if self._recipe.vectorized:
             runner.report.warnings.append(_SLOW_VECTOR)
 
-    def _admit(self, env: Single | Vector, slots: int) -> None:
+    def _admit(self, env: Single | Team | Vector, slots: int) -> None:
         """Lay out the buffers from the first environment, and watch the memory of the rest."""
         recipe = self._recipe
         try:
             if self._forecast is None:
-                spaces = find_spaces(*env.declared, env.first_observation, recipe.observation_keys)
+                spaces = find_spaces(env, recipe.observation_keys)
                 self.buffers = Buffers(spaces, recipe.num_envs, self._shared_file)
                 self._forecast = MemoryForecast(recipe.num_envs)
             else:

@@ -10,7 +10,6 @@ from elasticrl.envs.buffers import Buffers
 from elasticrl.envs.builder import EnvBuilder
 from elasticrl.envs.protocols import Single
 from elasticrl.envs.runner import EnvRunner
-from elasticrl.envs.spaces import LONE_KEY
 
 
 class PlainRunner(EnvRunner):
@@ -23,8 +22,14 @@ class PlainRunner(EnvRunner):
         self._clock = 0.0
         # Kept aside, because a restarted worker's rows are still being read.
         self._first = {key: np.empty_like(array) for key, array in self._out.observation.items()}
+        skipped = 0 if buffers.spaces.keyed else 1
+        self._is_lone = [leaf.path[skipped:] for leaf in self._leaves] == [()]
+        self._targets = [
+            (self._out.observation[leaf.key], leaf.path[skipped:], leaf.dtype, leaf.shape, leaf)
+            for leaf in self._leaves
+        ]
 
-    def add(self, env: Single) -> None:
+    def add(self, env: Any) -> None:
         self._envs.append(env)
         self._steps.append(env.step)
         self._deadlines.append(env.time_limit)
@@ -46,7 +51,7 @@ class PlainRunner(EnvRunner):
         for key, array in self._out.observation.items():
             array[...] = self._first.pop(key)
 
-    def _advance(self, actions: np.ndarray) -> None:
+    def _advance(self, actions: Any) -> None:
         out = self._out
         out.done.fill(False)
         out.truncated.fill(False)
@@ -56,30 +61,38 @@ class PlainRunner(EnvRunner):
         # its array may be reused; gathering them and writing once is no faster.
         cursor = self._builder.cursor
         rewards: Any = self._rewards.data
-        keyed = tuple(out.observation.items())
-        lone = None if self._keyed else out.observation.get(LONE_KEY)
+        targets, ndarray = self._targets, np.ndarray
+        if is_lone := self._is_lone:
+            array, _, dtype, shape, leaf = targets[0]
         for row, env_id, step, action, deadline in zip(
             range(len(actions)),
             self.env_ids,
             self._steps,
-            actions.tolist() if actions.ndim == 1 else actions,
+            actions,
             self._deadlines,
             strict=True,
         ):
             cursor[0] = env_id
             try:
-                observation, reward, terminated, truncated, info = step(action)
+                seen, reward, terminated, truncated, info = step(action)
                 try:
                     rewards[row] = reward
                 except TypeError:
                     rewards[row] = protocols.as_reward(reward)
                 if terminated or truncated or clock >= deadline:
-                    observation = self._next_episode(row, observation, terminated, info)
-                if lone is not None:
-                    lone[row] = observation
-                else:
-                    for key, array in keyed:
-                        array[row] = observation[key]
+                    seen = self._next_episode(row, seen, terminated, info)
+                if is_lone:  # the same as below, without the loops
+                    if type(seen) is not ndarray or seen.dtype is not dtype or seen.shape != shape:
+                        seen = leaf.fitted(seen)
+                    array[row] = seen
+                    continue
+                for array, path, dtype, shape, leaf in targets:
+                    part = seen
+                    for key in path:
+                        part = part[key]
+                    if type(part) is not ndarray or part.dtype is not dtype or part.shape != shape:
+                        part = leaf.fitted(part)
+                    array[row] = part
             except Exception as error:
                 self._replace(row, error)
 
@@ -99,7 +112,8 @@ class PlainRunner(EnvRunner):
     def _replace(self, row: int, error: Exception) -> None:
         def rebuild() -> None:
             protocols.close(self._envs[row].env)
-            self._envs[row] = env = self._builder.single(self.env_ids[row])
+            env: Any = self._builder.single(self.env_ids[row])
+            self._envs[row] = env
             self._steps[row] = env.step
             self._deadlines[row] = self._clock + env.time_limit
             self._write(self._out.observation, row, env.first_observation)

@@ -35,6 +35,7 @@ class EnvPool:
     `create_env(n)` returns a Gymnasium vector environment of n slots. With `first_ready`, a batch
     holds whichever environments finished their step first, and its next actions go to those.
     If `observation_keys` has "action_mask", that may come from the environment's `info`.
+    A PettingZoo parallel environment takes a row for each possible agent; `agents` says how many.
 
     Workers build their environments in the background, so their errors surface on first use.
     Any thread may use the pool; calls take turns, and `close` ends another thread's wait.
@@ -52,11 +53,13 @@ class EnvPool:
         observation_keys: Iterable[str] | None = None,
         vectorized: bool = False,
         first_ready: bool = False,
+        agents: int = 1,
     ) -> None:
         num_processes = _whole_number("num_processes", num_processes, 0)
         self.batch_size = _whole_number("batch_size", batch_size, 1)
         self.num_batches = _whole_number("num_batches", num_batches, 1)
         self.num_envs = self.batch_size * self.num_batches
+        agents = _whole_number("agents", agents, 1)
         step_timeout = math.inf if step_timeout is None else step_timeout
         if not step_timeout > 0:
             raise UserError(f"step_timeout is {step_timeout}. Give seconds above 0, or None.")
@@ -66,7 +69,7 @@ class EnvPool:
         recipe = Recipe(create_env, self.num_envs, _seed_words(seed), keys, vectorized, wants_mask)
 
         kind = FirstReady if first_ready else FixedBatches
-        self._schedule = schedule = kind(self.batch_size, self.num_batches, num_processes)
+        self._schedule = schedule = kind(self.batch_size, self.num_batches, num_processes, agents)
         self._ledger = ledger = Ledger()
 
         # Does not refer to the pool, so dropping the last reference to that closes it at once.
@@ -89,13 +92,18 @@ class EnvPool:
 
     @property
     def observation_space(self) -> Dict:
-        """Of one environment. A lone array has the key "state"."""
+        """Of one environment. A lone array has the key "state", and a nested one its path."""
         return self._buffers().spaces.observation
 
     @property
     def action_space(self) -> Space | None:
         """Of one environment; None if it declares none."""
         return self._buffers().spaces.action
+
+    @property
+    def agents(self) -> int:
+        """The rows that one game of several agents takes; 0 for ordinary environments."""
+        return self._buffers().spaces.agents
 
     @property
     def worker_pids(self) -> list[int]:
@@ -109,8 +117,8 @@ class EnvPool:
     def step(self, batch_index: int, action: Any = None) -> "StepFuture":
         """Start a step of one batch. Its first step ignores `action`, and resets.
 
-        `action` is a tensor or an array `[B, ...]`: int64 indices counted from 0 for Discrete and
-        MultiDiscrete, and floats, which are clipped to the bounds, for Box.
+        `action` is a tensor or an array `[B, ...]`: int64 indices counted from 0 for choices, and
+        floats, which are clipped to the bounds, for Box. Nested parts lie end to end.
         """
         if not 0 <= batch_index < self.num_batches:
             raise RuntimeError(f"There is no batch {batch_index}; the pool has {self.num_batches}.")

@@ -1,13 +1,13 @@
 """What a step has to say besides its arrays, and what the pool makes of it."""
 
 import logging
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from numbers import Real
 from typing import Any, cast
-
-import numpy as np
 
 from elasticrl.envs.buffers import Buffers
 from elasticrl.errors import RunError
@@ -21,6 +21,8 @@ MAX_STRIKES = 5
 #: An episode that lasts this long counts as a recovery, as one that finishes does.
 RECOVERY_STEPS = 1000
 MAX_WARNINGS = 10
+#: In the last `info` of a game's first row, once a game of several agents is over.
+GAME_RETURN, GAME_LENGTH = "game/return", "game/length"
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,13 @@ def _scalars(info: Any, prefix: str, depth: int) -> Iterator[tuple[str, float | 
     if not isinstance(info, Mapping) or depth == 0:
         return
     for key, value in info.items():
-        if isinstance(value, np.ndarray | np.generic) and value.size == 1:
-            value = value.item()
+        if hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1:
+            value = value.item()  # NumPy's, torch's or JAX's
         if isinstance(value, str):
             yield f"{prefix}{key}", str(value)
-        elif not isinstance(value, Real):
+        elif not isinstance(value, Real | Decimal):
             yield from _scalars(value, f"{prefix}{key}/", depth - 1)
-        elif abs(number := cast(float, value)) <= sys.float_info.max:
+        elif (number := cast(float, value)) == number and abs(number) <= sys.float_info.max:
             yield f"{prefix}{key}", int(number) if isinstance(number, int) else float(number)
 
 
@@ -103,7 +105,7 @@ class Ledger:
             )
 
     def _admits(self, name: str) -> bool:
-        if len(self._info_names) < MAX_INFO_NAMES:
+        if len(self._info_names) < MAX_INFO_NAMES or name in (GAME_RETURN, GAME_LENGTH):
             self._info_names.add(name)
         elif name not in self._info_names:
             self.warn(

@@ -9,9 +9,12 @@ class Retiring:
 
     def __init__(self, create_env: Callable[[], Any]) -> None:
         self.env = create_env()
-        self.observation_space = self.env.observation_space
         self.action_space = self.env.action_space
         self._is_retired = False
+
+    @property
+    def observation_space(self) -> Any:
+        return getattr(self.env, "observation_space", None)
 
     def retire(self) -> None:
         """Call it between a reset and the next step."""

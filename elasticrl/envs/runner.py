@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from elasticrl.envs.actions import row_decoder
 from elasticrl.envs.buffers import Buffers
 from elasticrl.envs.builder import MAX_BUILD_ATTEMPTS, EnvBuilder, cannot_build, summary
 from elasticrl.envs.masks import MASK_KEY, has_mask
+from elasticrl.envs.observations import Misfit
 from elasticrl.envs.report import Failure, StepReport
-from elasticrl.envs.spaces import LONE_KEY
+from elasticrl.errors import UserError
 
 BufferRows = int | slice | np.ndarray
 ALL = slice(None)
@@ -22,14 +24,14 @@ _UNUSED_MASK = (
 
 
 class EnvRunner:
-    """The accounting that plain and vector environments share."""
+    """The accounting that all kinds of environment share."""
 
     def __init__(self, env_ids: range, buffers: Buffers, builder: EnvBuilder) -> None:
         self.env_ids = env_ids
         self._builder = builder
         self._out = out = buffers.rows(env_ids)
-        self._keyed = buffers.spaces.keyed
-        self._decode = buffers.spaces.action_decoder()
+        self._leaves = buffers.spaces.leaves
+        self._decode: Callable[[np.ndarray], Any] = row_decoder(buffers.spaces.action, len(env_ids))
         self._actions = buffers.actions[env_ids.start : env_ids.stop]
         self._strikes = buffers.strikes[env_ids.start : env_ids.stop]
         self._begun = buffers.begun
@@ -83,7 +85,7 @@ class EnvRunner:
     def _show_first_observations(self) -> None:
         raise NotImplementedError
 
-    def _advance(self, actions: np.ndarray) -> None:
+    def _advance(self, actions: Any) -> None:
         """Write observations, flags and `_rewards`, and count the step in `episode_length`."""
         raise NotImplementedError
 
@@ -95,11 +97,10 @@ class EnvRunner:
         return self._report
 
     def _write(self, arrays: dict[str, np.ndarray], rows: BufferRows, observation: Any) -> None:
-        if self._keyed:
-            for key, array in arrays.items():
-                array[rows] = observation[key]
-        else:
-            arrays[LONE_KEY][rows] = observation
+        """One environment's observation into a row, or a vector environment's into several."""
+        count = None if isinstance(rows, int) else len(self.env_ids if rows is ALL else rows)  # type: ignore[arg-type]
+        for leaf in self._leaves:
+            arrays[leaf.key][rows] = leaf.read(observation, count)
 
     def _keep_last_info(self, row: int, info: Any) -> None:
         self.report.add_info(self.env_ids[row], info)
@@ -113,6 +114,8 @@ class EnvRunner:
         self._rewards[rows] = 0.0
 
     def _recover(self, row: int, error: Exception, rebuild: Callable[[], None]) -> None:
+        if isinstance(error, Misfit):
+            raise UserError(f"Environment {self.env_ids[row]}: {error}") from error
         text = "".join(traceback.format_exception(error))
         self.report.failures.append(Failure(self.env_ids[row], f"raised {summary(error)}", text))
         for attempts_left in reversed(range(MAX_BUILD_ATTEMPTS)):

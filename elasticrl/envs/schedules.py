@@ -1,7 +1,8 @@
 """Which environments make up each batch.
 
 A unit is a range of environments that one worker steps on one command. A schedule cuts the pool
-into units, and puts the units that have stepped together into batches.
+into units, which never split the rows of one game's `agents`, and puts the units that have stepped
+together into batches.
 """
 
 from collections import deque
@@ -17,9 +18,12 @@ from elasticrl.envs.report import Endings
 class FixedBatches:
     """Batch `b` is always environments `b * batch_size` onward, read in place."""
 
-    def __init__(self, batch_size: int, num_batches: int, num_workers: int) -> None:
-        parts = max(1, min(num_workers, batch_size))
-        bounds = [batch_size * part // parts for part in range(parts * num_batches + 1)]
+    def __init__(self, batch_size: int, num_batches: int, num_workers: int, agents: int) -> None:
+        games = batch_size // agents
+        parts = max(1, min(num_workers, games))
+        starts = [games * part // parts * agents for part in range(parts)]
+        bounds = [b * batch_size + start for b in range(num_batches) for start in starts]
+        bounds.append(num_batches * batch_size)
         self.units = [range(start, stop) for start, stop in pairwise(bounds)]
         #: The units in each batch, in the order of its rows.
         self.members = [range(b * parts, (b + 1) * parts) for b in range(num_batches)]
@@ -48,10 +52,11 @@ class FixedBatches:
 class FirstReady:
     """A batch is copied together from whichever units have waited longest since they stepped."""
 
-    def __init__(self, batch_size: int, num_batches: int, num_workers: int) -> None:
+    def __init__(self, batch_size: int, num_batches: int, num_workers: int, agents: int) -> None:
         # A worker steps its environments in turn, so smaller units would only add messages.
-        share = max(1, batch_size // max(1, num_workers))
-        size = next(size for size in range(share, 0, -1) if batch_size % size == 0)
+        share = max(1, batch_size // max(1, num_workers) // agents) * agents
+        sizes = (size for size in range(share, 0, -agents) if batch_size % size == 0)
+        size = next(sizes, batch_size)
         self.units = [range(at, at + size) for at in range(0, batch_size * num_batches, size)]
         parts = batch_size // size
         self.members: list[Sequence[int]] = [

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from elasticrl.envs.spaces import keyed
+from elasticrl.envs.masks import keyed
 
 
 class TaskList(gymnasium.Env):
@@ -41,6 +41,7 @@ class TaskList(gymnasium.Env):
             self._turn += self._rotate
         if is_new := self.label not in self._built:
             self._built[self.label] = self._factories[self.label]()
+            self.observation_space = keyed(self._built[self.label].observation_space)  # type: ignore[assignment]
         own_seed = int(self.np_random.integers(2**31)) if is_new or seed is not None else None
         self._return = 0.0
         observation, info = self._built[self.label].reset(seed=own_seed, options=options)

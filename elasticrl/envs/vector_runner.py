@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from elasticrl.envs import protocols
+from elasticrl.envs.actions import batch_decoder
 from elasticrl.envs.buffers import Buffers
 from elasticrl.envs.builder import EnvBuilder
-from elasticrl.envs.protocols import Vector
+from elasticrl.envs.observations import select
 from elasticrl.envs.runner import ALL, EnvRunner
+from elasticrl.envs.vectors import Vector, info_of
 
 
 class VectorRunner(EnvRunner):
@@ -18,6 +20,7 @@ class VectorRunner(EnvRunner):
     def __init__(self, env_ids: range, buffers: Buffers, builder: EnvBuilder, env: Vector) -> None:
         super().__init__(env_ids, buffers, builder)
         self._vector = env
+        self._decode = batch_decoder(buffers.spaces.action)
 
     def call(self, method: str, args: tuple, env_ids: Sequence[int]) -> list[Any]:
         env, start = self._vector.env, self.env_ids.start
@@ -38,7 +41,7 @@ class VectorRunner(EnvRunner):
     def _show_first_observations(self) -> None:
         self._write(self._out.observation, ALL, self._vector.first_observations)
 
-    def _advance(self, actions: np.ndarray) -> None:
+    def _advance(self, actions: Any) -> None:
         out = self._out
         try:
             observations, self._rewards[:], terminated, truncated, info = self._vector.env.step(
@@ -61,14 +64,14 @@ class VectorRunner(EnvRunner):
         (cut,) = out.truncated.nonzero()
         if vector.resets_itself:
             for row in cut.tolist():
-                self._write(out.final_observation, row, protocols.select(info["final_obs"], row))
+                self._write(out.final_observation, row, select(info["final_obs"], row))
             info = info.get("final_info", {})
         elif len(cut):
             for final, current in self._backups:
                 final[cut] = current[cut]
         if info:
             for row in rows:
-                self._keep_last_info(row, protocols.info_of(info, row))
+                self._keep_last_info(row, info_of(info, row))
         if not vector.resets_itself and vector.reset_rows:
             self._write(out.observation, rows, vector.reset_rows(rows))
         self._strikes[rows] = 0

@@ -1,7 +1,9 @@
 """A worker's program. `WorkerProcess` starts it; it steps environments when it is told to."""
 
 import contextlib
+import dataclasses
 import faulthandler
+import itertools
 import mmap
 import os
 import pickle
@@ -9,6 +11,8 @@ import random
 import signal
 import sys
 import traceback
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -52,8 +56,22 @@ def _build(setup: int, shared: int) -> Host:
     if (seed := recipe.derive_seed(1, index, generation)) is not None:
         random.seed(seed)
         np.random.seed(seed)
+        recipe = dataclasses.replace(recipe, create_env=_seeding_torch(recipe.create_env, seed))
     cursor = memory[:CURSOR_SIZE].cast("q")
     return Host(recipe, units, generation=generation, cursor=cursor, shared_file=shared)
+
+
+def _seeding_torch(create_env: Callable[..., Any], seed: int) -> Callable[..., Any]:
+    """Only an environment can have imported torch here, so it is seeded as each one is built."""
+    seeds = itertools.count(seed)
+
+    def create(*size: int) -> Any:
+        env = create_env(*size)
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(next(seeds))
+        return env
+
+    return create
 
 
 def _serve(host: Host, channel: Channel) -> None:

@@ -9,18 +9,23 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from elasticrl.models.config import ModelConfig
+from elasticrl.models.config import AUTO_VERSION, ModelConfig
 from elasticrl.models.contract import Model, Policy, State, Tensors
 from elasticrl.models.cores import EpisodicLSTM
-from elasticrl.models.distributions import Gaussian, distribution_for
-from elasticrl.models.encoders import Numbers, encoder_for
+from elasticrl.models.distributions import distribution_for, middle_and_reach
+from elasticrl.models.encoders import Numbers
 from elasticrl.models.fast.mlp import linear_on_arrays, tanh_layers_on_arrays
 from elasticrl.models.fast.native import runs_fast
 from elasticrl.models.fast.paths import FastPath, PlainPath
+from elasticrl.models.images import SmallCNN
 from elasticrl.models.initial import orthogonal
 from elasticrl.models.mlp import TanhMlp
 from elasticrl.models.nature import NatureCNN
-from elasticrl.models.normalising import ObservationNormaliser
+from elasticrl.models.readings import reading_of
+
+#: Adam moves a parameter by about the learning rate. A mean has many parameters and its spread
+#: only one, which would lag far behind.
+SPREAD_GAIN = 3.0
 
 
 class Trunk(nn.Module):
@@ -28,20 +33,28 @@ class Trunk(nn.Module):
 
     def __init__(self, observations: spaces.Dict, config: ModelConfig) -> None:
         super().__init__()
-        encoders: dict[str, Any] = {
-            key: encoder_for(key, each) for key, each in observations.items()
-        }
-        for key, encoder in encoders.items():
-            if config.normalize_observations and type(encoder) is Numbers:
-                encoders[key] = ObservationNormaliser(key, observations[key])
+        choose = partial(reading_of, normalise=config.normalize_observations)
+        readings, latest = (
+            {key: choose(key, space, version=version) for key, space in observations.items()}
+            for version in (config.auto_version, AUTO_VERSION)
+        )
+        #: How each key is read, in words.
+        self.readings = {key: reading.words for key, reading in readings.items()}
+        #: Whether the latest `auto_version` would read any of them in another way.
+        self.is_outdated = any(latest[key].words != self.readings[key] for key in latest)
+        encoders: dict[str, Any] = {key: reading.build() for key, reading in readings.items()}
         # A list and not a ModuleDict, whose keys cannot be "type" or hold a dot.
         self.encoders = nn.ModuleList(encoders.values())
-        self._images = [(key, each) for key, each in encoders.items() if type(each) is NatureCNN]
+        self._images = [
+            pair for pair in encoders.items() if isinstance(pair[1], NatureCNN | SmallCNN)
+        ]
         self._others = [pair for pair in encoders.items() if pair not in self._images]
 
         inputs = sum(encoder.width for _, encoder in self._others)
         self.mlp = TanhMlp(inputs, config.hidden_size, config.hidden_layers if inputs else 0)
-        self.width = (config.hidden_size if inputs else 0) + NatureCNN.width * len(self._images)
+        self.width = (config.hidden_size if inputs else 0) + sum(
+            each.width for _, each in self._images
+        )
         self.reads_only_numbers = all(isinstance(each, Numbers) for each in self.encoders)
 
     def forward(self, inputs: Tensors, path: PlainPath) -> Tensor:
@@ -73,12 +86,15 @@ class AutoModel(Model):
         self.baseline_trunk = Trunk(observations, config) if config.separate_baseline else None
         width = self.trunk.width
         self.core = EpisodicLSTM(width, width) if config.use_lstm else None
-        distribution = distribution_for(actions)
-        outputs = distribution.num_logits
-        self.log_std = None
-        if isinstance(distribution, Gaussian):  # its spread is learned, but the same in all states
-            outputs //= 2
-            self.log_std = nn.Parameter(torch.zeros(outputs))
+        options = sum(distribution_for(actions).choices)
+        middle, reach = middle_and_reach(actions)
+        outputs = options + len(middle)
+        # The spread of continuous actions is learned, but the same in all states.
+        self.log_std = nn.Parameter(torch.zeros(len(middle))) if len(middle) else None
+        self.is_outdated = bool(len(middle)) and config.auto_version == 1
+        self.scaling = None
+        if len(middle) and not self.is_outdated:
+            self.scaling = ActionScaling(options, middle, reach)
         self.policy = orthogonal(nn.Linear(width, outputs), gain=0.01)
         self.baseline = orthogonal(nn.Linear(width, 1), gain=1.0)
 
@@ -125,7 +141,38 @@ class AutoModel(Model):
     def _with_spread(self, logits: Tensor) -> Tensor:
         if self.log_std is None:
             return logits
-        return torch.cat([logits, self.log_std.expand_as(logits)], -1)
+        logits = torch.cat([logits, self.log_std.expand(*logits.shape[:-1], -1)], -1)
+        return logits if self.scaling is None else self.scaling(logits)
+
+
+class ActionScaling(nn.Module):
+    """Logits of 0 become a Gaussian in the middle of the bounds, with 95% of it inside them."""
+
+    shift: Tensor
+    gain: Tensor
+
+    def __init__(self, options: int, middle: np.ndarray, reach: np.ndarray) -> None:
+        super().__init__()
+        shift = np.concatenate([np.zeros(options), middle, np.log(reach / 2)])
+        gain = np.concatenate([np.ones(options), reach, np.full_like(reach, SPREAD_GAIN)])
+        self.register_buffer("shift", torch.tensor(shift).float(), persistent=False)
+        self.register_buffer("gain", torch.tensor(gain).float(), persistent=False)
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return torch.addcmul(self.shift, logits.float(), self.gain)
+
+
+def is_outdated(model: nn.Module) -> bool:
+    """Whether the latest `auto_version` would build another function."""
+    return any(each.is_outdated for each in model.modules() if isinstance(each, Trunk | AutoModel))
+
+
+def readings_in_words(model: nn.Module) -> str | None:
+    """None for a model that reads observations in its own way."""
+    trunk = next((each for each in model.modules() if isinstance(each, Trunk)), None)
+    if trunk is None:
+        return None
+    return "; ".join(f"'{key}' as {words}" for key, words in trunk.readings.items())
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

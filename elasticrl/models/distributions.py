@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,15 @@ from gymnasium import spaces
 from torch import Tensor
 
 from elasticrl import vtrace
-from elasticrl.errors import UserError
+from elasticrl.envs.actions import action_format, options_of, parts_of, size_of, supported
+from elasticrl.envs.spaces import NO_REAL_BOUND
 
 SMALLEST_FLOAT = torch.finfo(torch.float32).tiny
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Distribution(ABC):
-    """Logits are `[T, B, num_logits]`, actions `[T, B, *space.shape]`, and results `[T, B]`."""
+    """Logits are `[T, B, num_logits]`, actions `[T, B, ...]`, and results `[T, B]`."""
 
     num_logits: int
     #: The number of options in each discrete choice that an action consists of.
@@ -41,7 +42,7 @@ class Distribution(ABC):
         """KL(logits || other_logits)."""
 
     def masked(self, logits: Tensor, mask: Tensor) -> Tensor:
-        """Logits under which no choice is made where `mask`, an entry for each logit, is 0."""
+        """Logits under which no choice is made where `mask`, an entry for each option, is 0."""
         return logits.masked_fill(mask.reshape(logits.shape) == 0, -math.inf)
 
     def vtrace(
@@ -148,14 +149,91 @@ class Gaussian(Distribution):
         return (other_log_std - log_std + 0.5 * spread - 0.5).sum(-1)
 
 
-def distribution_for(actions: spaces.Space) -> Distribution:
-    if isinstance(actions, spaces.Discrete):
-        return Categorical(int(actions.n))
-    if isinstance(actions, spaces.MultiDiscrete):
-        return MultiCategorical(actions.nvec.ravel().tolist(), actions.shape)
-    if isinstance(actions, spaces.Box) and np.issubdtype(actions.dtype, np.floating):
-        return Gaussian(actions.shape)
-    raise UserError(
-        f"The action space {actions} is not supported: "
-        "use Discrete, MultiDiscrete, or a Box of floats."
+class Scattered(Gaussian):
+    """Random play: even between an entry's bounds, and normal where one is missing."""
+
+    def __init__(self, shape: tuple[int, ...], actions: spaces.Space) -> None:
+        super().__init__(shape)
+        self._middle, self._reach = map(torch.from_numpy, middle_and_reach(actions))
+        self._is_bounded = torch.from_numpy(np.isfinite(_bounds(actions)).all(0))
+
+    def sample(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        normal = super().sample(logits, generator).cpu().reshape(*logits.shape[:2], -1)
+        unit = torch.where(self._is_bounded, torch.erf(normal / math.sqrt(2)), normal / 2)
+        drawn = (self._middle + self._reach * unit).to(logits.device, torch.float32)
+        return drawn.reshape(*logits.shape[:2], *self._shape)
+
+
+class Mixed(Distribution):
+    """Choices and continuous entries together. The choices' logits come first."""
+
+    def __init__(self, discrete: Distribution, continuous: Gaussian, is_choice: np.ndarray) -> None:
+        """`is_choice` has an entry for each of a flat action's."""
+        self.num_logits = discrete.num_logits + continuous.num_logits
+        self.choices = discrete.choices
+        self._parts = discrete, continuous
+        self._places = np.flatnonzero(is_choice).tolist(), np.flatnonzero(~is_choice).tolist()
+        self._order = np.argsort(np.concatenate(self._places)).tolist()
+
+    def sample(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        return self._joined([part.sample(own, generator) for part, own in self._each(logits)])
+
+    def mode(self, logits: Tensor) -> Tensor:
+        return self._joined([part.mode(own) for part, own in self._each(logits)])
+
+    def log_prob(self, logits: Tensor, actions: Tensor) -> Tensor:
+        (discrete, first), (continuous, second) = self._each(logits)
+        chosen, steered = (actions[..., places] for places in self._places)
+        return discrete.log_prob(first, chosen.long()) + continuous.log_prob(second, steered)
+
+    def entropy(self, logits: Tensor) -> Tensor:
+        return torch.add(*(part.entropy(own) for part, own in self._each(logits)))
+
+    def kl(self, logits: Tensor, other_logits: Tensor) -> Tensor:
+        return torch.add(*(part.kl(*both) for part, *both in self._each(logits, other_logits)))
+
+    def masked(self, logits: Tensor, mask: Tensor) -> Tensor:
+        (discrete, first), (_, second) = self._each(logits)
+        return torch.cat([discrete.masked(first, mask), second], -1)
+
+    def _each(self, *logits: Tensor) -> Iterator[tuple]:
+        sizes = [part.num_logits for part in self._parts]
+        return zip(self._parts, *(each.split(sizes, -1) for each in logits), strict=True)
+
+    def _joined(self, parts: list[Tensor]) -> Tensor:
+        return torch.cat([part.float() for part in parts], -1)[..., self._order]
+
+
+def distribution_for(actions: spaces.Space, *, at_random: bool = False) -> Distribution:
+    """With `at_random`, logits of 0 spread continuous actions over their bounds."""
+    supported(actions)
+    shape, sizes, parts = action_format(actions)[0], options_of(actions), parts_of(actions)
+    is_choice = np.repeat([bool(options_of(part)) for part in parts], list(map(size_of, parts)))
+    if is_choice.all():
+        return MultiCategorical(sizes, shape) if shape else Categorical(sizes[0])
+    shape = (int((~is_choice).sum()),) if sizes else shape
+    continuous = Scattered(shape, actions) if at_random else Gaussian(shape)
+    return (
+        Mixed(MultiCategorical(sizes, (len(sizes),)), continuous, is_choice)
+        if sizes
+        else continuous
     )
+
+
+def middle_and_reach(actions: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
+    """Of each continuous entry: the middle of its bounds, and how far they are from it.
+
+    A missing bound counts as 2 from 0, or as 4 from the other one.
+    """
+    low, high = _bounds(actions)
+    low = np.where(np.isfinite(low), low, np.where(high > 2, -2, high - 4))
+    high = np.where(np.isfinite(high), high, np.where(low < -2, 2, low + 4))
+    return (high + low) / 2, np.where(high > low, (high - low) / 2, 1)
+
+
+def _bounds(actions: spaces.Space) -> np.ndarray:
+    """`[2, entries]`. A dtype's own limit is no bound."""
+    boxes: list[Any] = [part for part in parts_of(actions) if not options_of(part)]
+    pairs = [np.stack([np.ravel(box.low), np.ravel(box.high)]) for box in boxes]
+    bounds = np.concatenate([np.empty((2, 0)), *pairs], 1)
+    return np.where(np.abs(bounds) < NO_REAL_BOUND, bounds, np.copysign(np.inf, bounds))

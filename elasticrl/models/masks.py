@@ -23,15 +23,18 @@ class Masks:
         cls, observations: spaces.Dict, distribution: Distribution, environment: str
     ) -> "Masks | None":
         """None if there is no mask to apply."""
+        for key in observations:
+            if str(key).endswith(f"/{MASK_KEY}"):
+                log.warning("'%s' is not applied: a mask must be at the observation's top.", key)
         if MASK_KEY not in observations.spaces:
             return None
         if not distribution.choices:
             log.warning("The %s of %s is not applied to continuous actions.", MASK_KEY, environment)
             return None
-        if (size := math.prod(observations[MASK_KEY].shape or ())) != distribution.num_logits:
+        if (size := math.prod(observations[MASK_KEY].shape or ())) != sum(distribution.choices):
             raise UserError(
                 f"The {MASK_KEY} of {environment} has {size} entries, and there are "
-                f"{distribution.num_logits} actions to choose from. Give one for each."
+                f"{sum(distribution.choices)} actions to choose from. Give one for each."
             )
         return cls(distribution, environment)
 

@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
 from elasticrl.models.fast.paths import FastPath, PlainPath
 from elasticrl.models.fast.rows import DistinctRows
+from elasticrl.models.images import channels_first, height_axis
 from elasticrl.models.initial import orthogonal
 
 SMALLEST_SIDE = 36
@@ -21,22 +21,25 @@ FRAMES_PROBED, MOST_DISTINCT = 16, 0.05
 
 
 class NatureCNN(nn.Module):
-    """For images with their channels first or last, or with none."""
+    """Every axis but the height and the width counts as channels, stacked frames too."""
 
     width = 512
 
-    def __init__(self, space: spaces.Box) -> None:
+    def __init__(self, shape: tuple[int, ...], scale: float, levels: nn.Module | None = None):
+        """Pixels pass through `levels`, if there is one, and are multiplied by `scale`."""
         super().__init__()
-        self.channels_last = len(space.shape) == 3 and space.shape[2] < space.shape[0]
-        self.scale = 1 / 255 if space.dtype == np.uint8 else 1.0
-        blank = self._channels_first(torch.zeros(1, *space.shape))
+        self.scale, self.levels = scale, levels
+        self._height = height_axis(shape)
+        blank = channels_first(torch.zeros(1, *shape), self._height)
         self.first = orthogonal(nn.Conv2d(blank.shape[1], 32, 2 * CELL, stride=CELL))
         self.second = orthogonal(nn.Conv2d(32, 64, 4, stride=2))
         self.third = orthogonal(nn.Conv2d(64, 64, 3))
         self.linear = orthogonal(nn.Linear(self._rest(self.first(blank)).shape[1], self.width))
 
     def forward(self, pixels: Tensor, path: PlainPath) -> Tensor:
-        image = self._channels_first(pixels)
+        if self.levels is not None:
+            pixels = self.levels(pixels).view(pixels.shape)
+        image = channels_first(pixels, self._height)
         if not isinstance(path, FastPath):
             features = self._rest(self.first(image.float() * self.scale))
         elif path.once(self, lambda: is_repetitive(image)):
@@ -46,11 +49,6 @@ class NatureCNN(nn.Module):
             maps = functional.conv2d(_interleaved(image).float(), weight, self.first.bias, CELL)
             features = self._rest(maps)
         return path.linear(features, self.linear.weight, self.linear.bias).relu()
-
-    def _channels_first(self, pixels: Tensor) -> Tensor:
-        if pixels.dim() == 3:
-            return pixels.unsqueeze(1)
-        return pixels.permute(0, 3, 1, 2) if self.channels_last else pixels
 
     def _rest(self, maps: Tensor) -> Tensor:
         maps = self.third(self.second(maps.relu_()).relu_()).relu_()

@@ -1,5 +1,7 @@
 """Observations scaled by the group's statistics, which are the same on every peer."""
 
+import math
+
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -9,7 +11,10 @@ from elasticrl.models.encoders import Numbers
 from elasticrl.stats import Statistics
 
 LARGEST_DEVIATIONS = 10.0
+#: A value further from the mean counts in the statistics as if it were this far.
+MOST_COUNTED_DEVIATIONS = 30.0
 PRIOR_SAMPLES = 1e6
+POOLED_SAMPLES_IN_A_FRAME = 61
 
 
 class ObservationNormaliser(Numbers):
@@ -17,26 +22,68 @@ class ObservationNormaliser(Numbers):
 
     mean: Tensor
     scale: Tensor
+    limit: Tensor
 
-    def __init__(self, key: str, space: spaces.Space) -> None:
+    def __init__(
+        self,
+        key: str,
+        space: spaces.Space,
+        *,
+        precise: bool = False,
+        pooled: bool = False,
+        unasked: bool = False,
+    ) -> None:
+        """Args:
+        precise: normalise in float64, and narrow afterwards.
+        pooled: keep one mean for all entries, as for an image's pixels.
+        unasked: change nothing until there are statistics, which an algorithm need not supply.
+        """
         super().__init__(space)
         self.key = key
+        means, dtype = 1 if pooled else self.width, torch.float64 if precise else torch.float32
         # A leading underscore keeps a statistic out of the logs.
-        self._names = [f"_observation/{key}/{index}" for index in range(self.width)]
-        self.register_buffer("mean", torch.zeros(self.width))
-        self.register_buffer("scale", torch.ones(self.width))
+        self._names = [f"_observation/{key}/{index}" for index in range(means)]
+        self.register_buffer("mean", torch.zeros(means, dtype=dtype))
+        self.register_buffer("scale", torch.ones(means, dtype=dtype))
+        limit = torch.tensor(torch.finfo(torch.float32).max if unasked else LARGEST_DEVIATIONS)
+        self.register_buffer("limit", limit, persistent=unasked)
 
     def forward(self, values: Tensor) -> Tensor:
-        scaled = (super().forward(values) - self.mean) * self.scale
-        return scaled.clamp(-LARGEST_DEVIATIONS, LARGEST_DEVIATIONS)
+        values = values.reshape(len(values), self.width).to(self.mean.dtype)
+        return ((values - self.mean) * self.scale).float().clamp(-self.limit, self.limit)
 
     def on_array(self, values: np.ndarray) -> np.ndarray:
-        scaled = (super().on_array(values) - self.mean.numpy()) * self.scale.numpy()
-        return np.minimum(np.maximum(scaled, -LARGEST_DEVIATIONS), LARGEST_DEVIATIONS)
+        mean, limit = self.mean.numpy(), float(self.limit)
+        values = values.reshape(len(values), self.width).astype(mean.dtype, copy=False)
+        scaled = ((values - mean) * self.scale.numpy()).astype(np.float32, copy=False)
+        return np.minimum(np.maximum(scaled, -limit), limit)
 
-    def measure(self, values: Tensor) -> dict[str, Tensor]:
-        """Samples for the statistics that `follow` reads."""
-        return dict(zip(self._names, values.reshape(-1, self.width).unbind(1), strict=True))
+    def samples(self, values: Tensor) -> Tensor:
+        """`[T, B, ...]` as `[T, B, samples, means]`."""
+        flat = values.reshape(*values.shape[:2], -1, len(self._names))
+        if flat.shape[2] > POOLED_SAMPLES_IN_A_FRAME:
+            # A stride that shares no factor with the size meets every row, column and channel.
+            stride = flat.shape[2] // POOLED_SAMPLES_IN_A_FRAME
+            while math.gcd(stride, flat.shape[2]) > 1:
+                stride += 1
+            flat = flat[:, :, ::stride]
+        return flat.to(self.mean.dtype)
+
+    def usual_range(self, samples: Tensor, statistics: Statistics) -> tuple[Tensor, Tensor]:
+        """The middle and the reach of the values that count in full."""
+        if statistics[self._names[0]].n > 1:
+            return self.mean, MOST_COUNTED_DEVIATIONS / self.scale
+        # Nothing is known yet, so each environment is held against the others.
+        second = min(2, samples.shape[1])
+        high, low = (
+            sign * (sign * samples).nan_to_num(0, 0, 0).amax((0, 2)).topk(second, 0).values[-1]
+            for sign in (1, -1)
+        )
+        return (high + low) / 2, MOST_COUNTED_DEVIATIONS / 2 * (high - low).abs()
+
+    def named(self, samples: Tensor) -> dict[str, Tensor]:
+        """As the statistics that `follow` reads."""
+        return dict(zip(self._names, samples.unbind(-1), strict=True))
 
     def prior(self) -> dict[str, list[float]]:
         """Statistics that give the present mean and scale, for a run that starts from them."""
@@ -47,8 +94,11 @@ class ObservationNormaliser(Numbers):
     def follow(self, statistics: Statistics) -> None:
         moments = [statistics[name] for name in self._names]
         if moments[0].n > 1:
-            self.mean.copy_(torch.tensor([each.mean for each in moments]))
-            self.scale.copy_(torch.tensor([(each.variance + 1e-8) ** -0.5 for each in moments]))
+            rows = [(each.mean, (each.variance + 1e-8) ** -0.5) for each in moments]
+            means, scales = torch.tensor(rows, dtype=self.mean.dtype).unbind(1)
+            self.mean.copy_(means)
+            self.scale.copy_(scales)
+            self.limit.fill_(LARGEST_DEVIATIONS)
 
 
 def normalisers_of(model: nn.Module) -> list[ObservationNormaliser]:

@@ -45,7 +45,7 @@ class Runner:
         if taken := [key for key in self.observation_keys if key in RESERVED_KEYS]:
             raise UserError(
                 f"The observation has the key '{taken[0]}', which the trainer uses for its own "
-                "data. Rename it with a wrapper."
+                "data. Rename it with a wrapper, or leave it out of env.observation_keys."
             )
         self._input_keys = self.model_keys + STEP_KEYS
         self._autocast = autocast

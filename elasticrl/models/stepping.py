@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
+from elasticrl.envs.actions import action_format
 from elasticrl.envs.masks import MASK_KEY
 from elasticrl.models.contract import State, Tensors
 from elasticrl.models.runner import Runner
@@ -26,10 +26,9 @@ class Stepper:
 
     def beginning(self, batch_size: int) -> tuple[State, Tensor]:
         """The `state` and the previous `action` before any frame."""
-        actions = self._runner.actions
-        dtype = torch.float32 if isinstance(actions, spaces.Box) else torch.int64
-        shape = (1, batch_size, *(actions.shape or ()))
-        action = torch.zeros(shape, dtype=dtype, device=self._runner.device)
+        shape, kind = action_format(self._runner.actions)
+        dtype = torch.float32 if kind.kind == "f" else torch.int64
+        action = torch.zeros(1, batch_size, *shape, dtype=dtype, device=self._runner.device)
         return self._runner.model.initial_state(batch_size), action
 
     def step(

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from elasticrl.envs import protocols
 from elasticrl.envs.builder import Recipe
-from elasticrl.envs.masks import MASK_KEY, mask_of, with_mask
-from elasticrl.envs.spaces import Spaces, keyed
-from elasticrl.saved import Agent, Player
+from elasticrl.envs.seeding import global_generators
+from elasticrl.envs.teams import Team, Turn
+from elasticrl.playing import Player
+from elasticrl.saved import Agent
 from elasticrl.sharing.stages import draw, frames_per_second, open_stage
 from elasticrl.sharing.video import open_video
 
@@ -39,12 +38,14 @@ def film(
     """A frame for each episode's beginning and for each step. `path` ends in .gif or .mp4."""
     seed = secrets.randbits(63) if seed is None else seed % 2**63
     # As a pool seeds its first environment, so that this is the game which `evaluate(1)` scores.
-    env_seed = Recipe(agent.task.create_env, 1, (seed,)).derive_seed(0, 0, 0) or 0
-    player, returns = agent.player(seed, greedy), []
-    with open_stage(agent) as env:
+    recipe = Recipe(agent.task.create_env, 1, (seed,))
+    env_seed = recipe.derive_seed(0, 0, 0) or 0
+    moments = _team_moments if agent.task.agents else _moments
+    player, returns = agent.player(seed, greedy).in_space(), []
+    with global_generators(recipe.derive_seed(1, 0, 0)), open_stage(agent) as env:
         fps = fps or frames_per_second(env)
         with open_video(path, fps) as video:
-            for episode_return in _moments(agent, env, player, env_seed):
+            for episode_return in moments(env, player, env_seed):
                 video.add(draw(env, agent.config.env.name))
                 on_frame()
                 if episode_return is not None:
@@ -54,25 +55,33 @@ def film(
     return Film(video.frames, video.frames / fps, returns, len(returns) < episodes)
 
 
-def _moments(agent: Agent, env: Any, player: Player, seed: int) -> Iterator[float | None]:
+def _moments(env: Any, player: Player, seed: int) -> Iterator[float | None]:
     """Pauses whenever there is something new to see. At an episode's end it gives the return."""
-    decode = Spaces(agent.task.observations, agent.task.actions, keyed=True).action_decoder()
     reward = 0.0
     while True:
         observation, info = env.reset(seed=seed)
         seed, total, first, done = seed + 1, 0.0, True, False
         while not done:
             yield None
-            seen = _as_in_a_pool(agent, observation, info)
-            (action,) = decode(np.asarray([player(seen, reward, first)]))
-            step = env.step(action if action.ndim else action.item())
-            observation, reward, done = step[0], protocols.as_reward(step[1]), step[2] or step[3]
-            total, first, info = total + reward, False, step[4]
+            observation, paid, *ends, info = env.step(player(observation, reward, first, info))
+            reward, first, done = protocols.as_reward(paid), False, any(ends)
+            total += reward
         yield total
 
 
-def _as_in_a_pool(agent: Agent, observation: Any, info: Any) -> dict[str, np.ndarray]:
-    values, spaces = keyed(observation), agent.task.observations
-    if MASK_KEY in spaces.spaces and MASK_KEY not in values:
-        values = with_mask(values, mask_of(info))
-    return {key: np.array(values[key], space.dtype) for key, space in spaces.items()}
+def _team_moments(env: Any, player: Player, seed: int) -> Iterator[float | None]:
+    team = Team(env, seed, wants_mask=True)
+    players = [player.in_space() for _ in range(team.agents)]
+    turn = Turn(team.first_observations, {}, {})
+    while True:
+        yield None
+        actions = {
+            place: players[place](seen, turn.rewards.get(place, 0.0), place not in turn.rewards)
+            for place, seen in turn.observations.items()
+        }
+        # An agent that has ended may still be listed, and then needs some action.
+        turn = team.step(dict.fromkeys(range(team.agents), next(iter(actions.values()))) | actions)
+        if not turn.observations:
+            yield team.mean_return()
+            seed += 1
+            turn = Turn(team.reset(seed), {}, {})

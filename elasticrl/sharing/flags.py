@@ -22,8 +22,13 @@ def public_flags(config: Config) -> tuple[dict[str, Any], list[str]]:
     if config.num_actor_cpus == 0:  # which says that its steps are cheap
         public["num_actor_cpus"] = 0
     kwargs = {key: value for key, value in config.env.kwargs.items() if not _names_a_place(value)}
-    public["env"] = dataclasses.asdict(config.env) | {"kwargs": kwargs}
     withheld = [f"env.kwargs.{key}" for key in config.env.kwargs if key not in kwargs]
+    wrappers = []
+    for name, arguments in config.env.listed_wrappers():
+        kept = {key: value for key, value in arguments.items() if not _names_a_place(value)}
+        wrappers.append({"name": name, "kwargs": kept})
+        withheld += [f"{name}'s {key} in env.wrappers" for key in arguments if key not in kept]
+    public["env"] = dataclasses.asdict(config.env) | {"kwargs": kwargs, "wrappers": wrappers}
     return public, withheld + [key for key in flags if key in keys and key not in public]
 
 

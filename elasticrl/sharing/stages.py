@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from elasticrl.catalog import family_of, single_tasks
+from elasticrl.catalog import family_of, single_tasks, with_wrappers
 from elasticrl.config import Config
 from elasticrl.envs import protocols
 from elasticrl.envs.builder import summary
@@ -56,4 +56,4 @@ def draw(env: Any, name: str) -> np.ndarray:
 
 def _stage(config: Config) -> Any:
     family = family_of(config)
-    return family.with_kwargs(**family.evaluation_kwargs).stage()
+    return with_wrappers(config, family.with_kwargs(**family.evaluation_kwargs).stage)()

@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from elasticrl.config import DEFAULT_CONFIG, Config, load_config
 from elasticrl.config.loading import find_config_file, shipped_configs
+from elasticrl.config.typed import settled
 from elasticrl.config.values import build
+from elasticrl.config.yaml_files import read_yaml
 from elasticrl.errors import UserError, require_between, require_positive
 from elasticrl.sweep.space import Dimension, as_overrides, read_dimension
 
 #: What keeps the trials apart.
 OWN_KEYS = ("savedir", "localdir", "group", "connect", "min_peers")
-_UNREADABLE = (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException)
 
 
 @dataclass
@@ -118,8 +118,9 @@ class Plan:
 
     def _read_base(self) -> str | None:
         try:
+            read_yaml(self._file)  # which refuses what OmegaConf would take too long over
             return repr(OmegaConf.load(self._file))
-        except _UNREADABLE:
+        except (UserError, OSError, OmegaConfBaseException):
             return None
 
     def _fixed_texts(self) -> dict[str, str]:
@@ -160,16 +161,11 @@ class Plan:
 
 def read_plan(file: Path, overrides: Sequence[str] = (), **changes: Any) -> Plan:
     """`changes` that are not None replace the file's own keys."""
-    try:
-        written = OmegaConf.to_container(OmegaConf.load(file))
-    except _UNREADABLE as error:
-        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
-        raise UserError(f"Cannot read {file}: {cause}.") from error
-    if not isinstance(written, dict):
-        raise UserError(f"{file} must be a mapping, with keys such as config_name and space.")
+    written = read_yaml(file)
     given = {key: value for key, value in changes.items() if value is not None}
     try:
-        sweep: SweepConfig = build(SweepConfig, {str(k): v for k, v in written.items()} | given)
+        written = settled({str(key): value for key, value in written.items()}, SweepConfig)
+        sweep: SweepConfig = build(SweepConfig, written | given)
         if sweep.config_path:
             sweep.config_path = str((file.parent / Path(sweep.config_path).expanduser()).resolve())
         return Plan(sweep, overrides)

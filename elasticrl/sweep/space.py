@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from elasticrl.config import Config
-from elasticrl.config.loading import quoted
+from elasticrl.config.overrides import quoted
 from elasticrl.config.values import alternatives, key_types
 from elasticrl.errors import UserError, suggestion
 

@@ -8,6 +8,7 @@ import torch
 
 from elasticrl.algorithms.contract import Frame
 from elasticrl.algorithms.memory import EnvIndex, PerEnvironment
+from elasticrl.algorithms.presence import PRESENT
 from elasticrl.config.peer import PeerConfig
 from elasticrl.envs import EnvPool
 from elasticrl.envs.swarming import Swarm
@@ -50,7 +51,8 @@ class Actor:
         self._swarm = Swarm(pool, config.swarm_states) if config.swarm_states else None
         self._swarm_interval, self._unswarmed_steps = config.swarm_interval, 0
         self._is_model_checked = False
-        self._tally = EpisodeTally()
+        self._has_teams = bool(pool.agents)
+        self._tally = EpisodeTally(self._has_teams)
         self._version = torch.zeros(1, self.batch_size, dtype=torch.int64, device=runner.device)
 
     @torch.no_grad()
@@ -80,6 +82,8 @@ class Actor:
         if not self._is_model_checked:
             self._check_model(frame)
         frame.update(final_value=final_value, version=self._version.fill_(version))
+        if self._has_teams:
+            frame[PRESENT] = self._runner.upload(~result.absent[None])
         self._memory.put(rows, (stepper.state, stepper.action))
         self._observe(Frame(rows, frame, state, result))
         action = stepper.action.cpu().numpy()[0]

@@ -15,8 +15,11 @@ from elasticrl.catalog import Task, build_model, find_task
 from elasticrl.checkpoint.format import Checkpoint, misfit, read_checkpoint
 from elasticrl.config import Config, from_flags
 from elasticrl.config.schedules import Schedules
+from elasticrl.envs.seeding import global_generators
 from elasticrl.errors import UserError
 from elasticrl.machine import gibibytes, memory_limit
+from elasticrl.models.auto import is_outdated
+from elasticrl.models.config import AUTO_VERSION
 from elasticrl.models.contract import Model
 from elasticrl.models.normalising import normalisers_of
 from elasticrl.models.runner import Runner
@@ -49,10 +52,15 @@ def assemble(config: Config, resumed: Saved | None, device: torch.device) -> Ass
                 "model=%s gives way to the warm start's, %s.", config.model, architecture["model"]
             )
         config = from_flags(config.to_flags() | architecture, given=config.given)
+    if resumed:
+        config = config.changed(auto_version=config_of(resumed[1], given=config.given).auto_version)
     if config.seed is not None:
         torch.manual_seed(config.seed)
-    task = find_task(config)
-    model = build_model(without_sources(config) if source else config, task)
+    with global_generators(config.seed):
+        task = find_task(config)
+        model = build_model(without_sources(config) if source else config, task)
+    if not is_outdated(model):  # so that peers which have not seen the checkpoint agree
+        config = config.changed(auto_version=AUTO_VERSION)
     if source:
         _load(model, config, source, resuming=source is resumed)
     config.ask_each("prepare_model", model, resumed is not None)
@@ -72,6 +80,8 @@ def assemble(config: Config, resumed: Saved | None, device: torch.device) -> Ass
     addons = _addons(schedules.config, task, runner, statistics)
     parts = Parts(runner, statistics, config.num_envs, addons)
     replica = Replica(parts, _algorithm(schedules.config, parts), schedules)
+    if task.agents:
+        _check_teams(config, task.agents, replica.algorithm)
     if resumed:
         _resume(replica, resumed[0], resumed[1]["learner_state"])
     schedules.begin()
@@ -90,6 +100,25 @@ def _load(model: Model, config: Config, source: Saved, *, resuming: bool) -> Non
     load_weights(model, checkpoint, path, cure)
     if changes:
         log.warning("Resuming with changed settings: %s.", changes)
+
+
+def _check_teams(config: Config, agents: int, algorithm: Algorithm) -> None:
+    if not algorithm.takes_teams or config.swarm_states:
+        what = "swarm_states" if config.swarm_states else f"algorithm={config.algorithm}"
+        raise UserError(
+            f"{what} cannot be used with several agents. Use appo, impala or ppo alone."
+        )
+    size = config.actor_batch_size
+    if size < agents:
+        raise UserError(
+            f"A game has {agents} agents: raise actor_batch_size to a multiple of that."
+        )
+    if size % agents:
+        log.info(
+            "A game has %d agents, so %d of the %d rows of each batch stay idle. Make "
+            "actor_batch_size a multiple of %d to use them.",
+            *(agents, size % agents, size, agents),
+        )
 
 
 def _require_memory(config: Config, task: Task, runner: Runner) -> None:

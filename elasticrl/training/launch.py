@@ -21,6 +21,7 @@ from elasticrl.envs import EnvPool
 from elasticrl.envs.swarming import Swarming
 from elasticrl.errors import RunError, UserError
 from elasticrl.machine import available_cores
+from elasticrl.models.auto import readings_in_words
 from elasticrl.reporting.outputs import open_sinks
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.reporting.sink import Sink
@@ -144,6 +145,8 @@ def _make_peer(
         *(config.local_name, config.model, f"{size:,}", config.env.name),
         *(device, vtrace.implementation(device), config.savedir),
     )
+    if readings := readings_in_words(model):
+        log.info("The model reads %s.", readings)
     if unused := config.unused_keys_set():
         log.warning("These keys do nothing in this run, as in hihack: %s.", ", ".join(unused))
 
@@ -187,6 +190,7 @@ def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
             observation_keys=runner.observation_keys,
             vectorized=task.vectorized,
             first_ready=config.first_ready,
+            agents=task.agents or 1,
         )
         actor = Actor(stack.enter_context(pool), runner, config, action_seed, algorithm.observe)
     learner = Learner(

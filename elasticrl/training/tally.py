@@ -11,19 +11,24 @@ class EpisodeTally:
 
     STEPS_BETWEEN_LOOKS = 7  # at episodes in progress; a prime, so that every lane gets its turn
 
-    def __init__(self) -> None:
+    def __init__(self, has_teams: bool = False) -> None:
+        self._has_teams = has_teams
         self._samples: defaultdict[str, list[float]] = defaultdict(list)
         self._calls = self._steps = self._interrupted = 0
 
     def add(self, result: StepResult) -> bool:
         """Returns whether any episode ended."""
         samples = self._samples
-        self._steps += len(result.done)
+        acting = len(result.done) - (int(result.absent.sum()) if self._has_teams else 0)
+        self._steps += acting
         self._calls += 1
         if self._calls % self.STEPS_BETWEEN_LOOKS == 0:
-            samples["running_reward"].append(result.episode_return.sum() / len(result.done))
-            samples["running_step"].append(result.episode_length.sum() / len(result.done))
+            rows = ~result.absent
+            samples["running_reward"].append(result.episode_return[rows].mean())
+            samples["running_step"].append(result.episode_length[rows].mean())
         (ended,) = result.done.nonzero()
+        if self._has_teams:  # an absent agent's row is done at each step
+            ended = ended[result.episode_length[ended] > 0]
         if not len(ended):
             return False
         whole = ended[~result.interrupted[ended]]

@@ -28,6 +28,7 @@ def test_the_loss_and_its_gradient_match_stable_baselines3(name, micro_batch_siz
     # Stable-Baselines3 weighs the whole squared error, and we weigh half of it.
     settings = (f"env.name={name}", "batch_size=6", "baseline_cost=1", "entropy_cost=0.02")
     sizes = ("hidden_size=64", "separate_baseline=true", "unroll_length=8")
+    settings += ("auto_version=1",)  # which, like theirs, does not scale actions
     with acting(*PPO, *settings, *sizes, f"micro_batch_size={micro_batch_size}") as (
         actor,
         replica,

@@ -54,8 +54,6 @@ def test_describe_gives_one_environments_spaces(name, vectorized):
         (EnvConfig("Pendulum-v1", {"gg": 1}), r"no setting env.kwargs.gg\. Did you mean 'g'"),
         (EnvConfig("CartPole-v1", {"x": 1}, vectorized=True), "It takes: .*sutton_barto_reward"),
         (EnvConfig("FrozenLake-v1", {"map_name": "5x5"}), "env.kwargs .*KeyError"),
-        (EnvConfig("Blackjack-v1"), "Tuple space, which is not supported"),
-        (EnvConfig("Blackjack-v1", vectorized=True), "Tuple space, which is not supported"),
     ],
 )
 def test_bad_settings_get_one_line(config, message):
@@ -67,10 +65,10 @@ def test_bad_settings_get_one_line(config, message):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (toys.Fixed(actions=spaces.MultiBinary(2)), "action space is a MultiBinary"),
-        (toys.Fixed(actions=spaces.Box(0, 9, (1,), np.int64)), "Box of int64"),
-        (toys.Fixed({"goal": "go"}, spaces.Dict(goal=spaces.Text(9))), "'goal' is a Text space"),
-        (toys.Fixed({"inner": {"x": 1}}), "'inner' is a dict"),
+        (toys.Fixed(actions=spaces.Tuple([spaces.Text(3)])), r"action space is or holds Text"),
+        (toys.Fixed((1, 2), spaces.Sequence(spaces.Discrete(3))), "'state' is a Sequence space"),
+        (toys.Fixed({"inner": {"x": None}}), "'inner/x' is a NoneType"),
+        (toys.Fixed({"a": {"b": 1}, "a/b": 2}), "Two parts of the observation are called 'a/b'"),
         (toys.OldGym(), "no action_space"),
     ],
 )

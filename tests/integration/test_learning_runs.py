@@ -98,3 +98,22 @@ def test_nethack_outlives_its_first_leader_and_resumes(lab):
     assert update["model_version"] == saved["model_version"] + 1
     steps = saved["global_stats"]["env_train_steps"]["value"]
     assert update["global/env_train_steps"] == steps + 8 * 32
+
+
+def test_minigrid_is_learned_from_its_mission_text(lab):
+    pytest.importorskip("minigrid")
+    command = """train --config-name ppo_cartpole env.name=MiniGrid-Fetch-5x5-N2-v0 seed=1
+        total_steps=2e5 hidden_size=128 separate_baseline=false unroll_length=16 discounting=0.95
+        actor_batch_size=64 batch_size=16 virtual_batch_size=16 entropy_cost=0.01 savedir=fetch"""
+    lab.start("fetch", "-m", "elasticrl", *command.split()).wait(timeout=500)
+    # Without the mission, either of the two objects may be the wanted one.
+    score = json.loads(lab.cli("eval", "fetch", "-n", "200", "--seed", "1", "--json"))
+    assert score["mean_return"] > 0.7
+
+
+def test_three_agents_spread_out(solo):
+    pytest.importorskip("mpe2")
+    solo.train("total_steps=250000", config="simple_spread")
+    agent = load_agent(solo.checkpoint)
+    trained, at_random = (each.evaluate(100, seed=1) for each in (agent, agent.at_random()))
+    assert statistics.fmean(trained) > statistics.fmean(at_random) + 5

@@ -126,6 +126,12 @@ def test_datasets(reader):
 
 
 def test_environments(reader):
+    assert "'mission' as text" in reader.run("elasticrl train", "total_steps=32")
+    assert "Finished" in reader.run("elasticrl train", "total_steps=1")
+    assert "26 frames" in reader.run("elasticrl eval", "-n 2")
+
+
+def test_pool(reader):
     reader.python(0, after="assert step.episode_length.max() > 10")
 
 

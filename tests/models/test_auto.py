@@ -4,6 +4,7 @@ import torch
 from gymnasium import spaces
 
 from elasticrl.atari.models import ImpalaResNet
+from elasticrl.envs.text import Words
 from elasticrl.errors import UserError
 from elasticrl.models.auto import AutoModel
 from elasticrl.models.config import ModelConfig
@@ -19,6 +20,11 @@ MIXED = spaces.Dict(
         "map": spaces.Box(0, 255, (3, 3), np.uint8),
         "type": spaces.Discrete(5, start=2),
         "x.y": spaces.Box(-1, 1, (2,), np.float64),
+        "film": spaces.Box(-3, 200, (2, 36, 40, 3), np.float32),
+        "depth": spaces.Box(1000, 1100, (36, 36), np.float64),
+        "cells": spaces.Box(0, 255, (3, 3, 2), np.uint8),
+        "icon": spaces.Box(0, 255, (2, 12, 14, 3), np.uint8),
+        "mission": Words.of(spaces.Text(5)),
     }
 )
 ATARI = spaces.Dict(state=spaces.Box(0, 255, (4, 84, 84), np.uint8))
@@ -72,16 +78,20 @@ def test_acting_agrees_with_learning(kind, observations, use_lstm):
 
 @pytest.mark.parametrize("actions", [ACTIONS, spaces.Box(-1, 1, (3,))])
 @pytest.mark.parametrize("separate_baseline", [False, True])
-@pytest.mark.parametrize("keys", ["a", "ab"])
+@pytest.mark.parametrize("keys", ["a", "ab", "cd"])
 @torch.no_grad()
 def test_acting_on_arrays_agrees_with_the_plain_model(
     keys, separate_baseline, actions, monkeypatch
 ):
     kinds = {"a": spaces.Box(-30, 30, (2, 3), np.float64), "b": spaces.MultiBinary(4)}
+    kinds |= {
+        "c": spaces.Box(0, 90, (600,), np.float64),
+        "d": spaces.Box(-np.inf, np.inf, (600,), np.float64),
+    }
     observations = spaces.Dict({key: kinds[key] for key in keys})
-    config = ModelConfig(normalize_observations=True, separate_baseline=separate_baseline)
+    config = ModelConfig(normalize_observations="a" in keys, separate_baseline=separate_baseline)
     model = AutoModel(observations, actions, config)
-    for tensor in model.state_dict().values():
+    for tensor in (each for each in model.state_dict().values() if each.ndim):
         tensor.uniform_(-0.5, 0.5)  # or the biases would be zero, and the normalisers idle
     frame = {key: value[:1] for key, value in inputs_for(observations).items()}
     fast = model.for_acting()
@@ -105,5 +115,5 @@ def test_the_resnet_has_the_size_of_moolibs(use_lstm, count):
 
 
 def test_an_unsupported_action_space_is_refused_by_name():
-    with pytest.raises(UserError, match="MultiBinary"):
-        AutoModel(MIXED, spaces.MultiBinary(3), ModelConfig())
+    with pytest.raises(UserError, match="Text"):
+        AutoModel(MIXED, spaces.Text(3), ModelConfig())

@@ -1,0 +1,70 @@
+"""Keeps one wild value from spoiling a normaliser, and says where it came from.
+
+A value counts only up to a limit, which it then raises. So a scale that has really changed is
+followed within a few batches, and a lone outlier is soon outweighed.
+"""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from elasticrl.models.contract import Tensors
+from elasticrl.models.normalising import MOST_COUNTED_DEVIATIONS, ObservationNormaliser
+from elasticrl.stats import LARGEST_REWARD, Statistics
+
+log = logging.getLogger(__name__)
+
+#: A reward counts as at most this many times the largest so far.
+REWARD_GROWTH = 10.0
+#: A value is reported if it is this many times its limit.
+WILD = 10.0
+#: An entry that has hardly varied has a narrow limit, and must also be this far past it.
+LEAST_WILD_DISTANCE = 100.0
+
+
+class Outliers:
+    def __init__(self, statistics: Statistics) -> None:
+        self._statistics = statistics
+        self._reported: set[str] = set()
+
+    def counted_rewards(self, rewards: Tensor) -> Tensor:
+        """Of `[T, B]`."""
+        rewards = rewards.nan_to_num(0, 0, 0)
+        if largest := self._statistics[LARGEST_REWARD].mean:
+            return rewards.clamp(-REWARD_GROWTH * largest, REWARD_GROWTH * largest)
+        # None has been paid yet, so each environment is held against the others.
+        second = rewards.abs().amax(0).topk(min(2, rewards.shape[1])).values[-1]
+        limit = REWARD_GROWTH * torch.where(second > 0, second, 1.0)
+        return rewards.clamp(-limit, limit)
+
+    def check_rewards(self, rewards: Tensor, counted: Tensor, env_ids: Tensor) -> None:
+        self._report("a reward", rewards, rewards.abs() > WILD * counted.abs(), env_ids)
+
+    def measure(
+        self, normaliser: ObservationNormaliser, values: Tensor, env_ids: Tensor
+    ) -> Tensors:
+        """Samples of `values`, `[T, B, ...]`, for the normaliser's statistics."""
+        samples = normaliser.samples(values)
+        middle, reach = normaliser.usual_range(samples, self._statistics)
+        is_wild = (samples - middle).abs() > WILD * reach + LEAST_WILD_DISTANCE
+        self._report(f"an observation '{normaliser.key}'", samples, is_wild, env_ids)
+        return normaliser.named(samples.clamp(middle - reach, middle + reach))
+
+    def counted(self, name: str, samples: Tensor) -> Tensor:
+        """For a statistic whose mean and deviation are used."""
+        known = self._statistics[name]
+        reach = MOST_COUNTED_DEVIATIONS * known.variance**0.5
+        return samples.clamp(known.mean - reach, known.mean + reach) if reach else samples
+
+    def _report(self, what: str, values: Tensor, is_wild: Tensor, env_ids: Tensor) -> None:
+        if what in self._reported or not is_wild.any():
+            return
+        # The pool reports those that are not finite.
+        if len(places := (is_wild & values.isfinite()).nonzero()):
+            self._reported.add(what)
+            log.warning(
+                "Environment %d gave %s of %.4g, far beyond any before. Its effect on the "
+                "normaliser is limited, unless such values keep coming.",
+                *(env_ids[0, places[0, 1]], what, values[tuple(places[0])]),
+            )

@@ -1,0 +1,44 @@
+"""Reads the values of `key=value` settings."""
+
+import re
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import QuotedString
+from hydra.errors import HydraException
+
+from elasticrl.config.limits import check_override
+from elasticrl.config.typed import typed
+from elasticrl.errors import UserError
+from elasticrl.nest import map_leaves
+
+
+def parse_value(key: str, text: str, *, is_text: bool) -> Any:
+    """By Hydra's grammar, except that text needs no quotes, whatever it holds."""
+    is_quoted = re.fullmatch(r"""(['"]).*\1""", text, re.DOTALL)
+    check_override(key, "" if is_text or is_quoted else text)
+    if is_text and not is_quoted:
+        return None if text == "null" else typed(text, text, in_file=False)
+    if re.fullmatch(r"0|[1-9][0-9]{0,99}", text):
+        return int(text)
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={text}")
+    except HydraException:
+        return typed(text, text, in_file=False)
+    if parsed.is_sweep_override():
+        raise UserError(f"'{text}' is several values. Add --multirun to run each of them.")
+    value = parsed._value  # `value()` forgets which words had quotes
+    if isinstance(value, int | float):
+        return typed(text.strip(), value, in_file=False)
+    return map_leaves(_word, value)
+
+
+def _word(value: Any) -> Any:
+    if isinstance(value, QuotedString):
+        return value.text
+    return typed(value, value, in_file=False) if isinstance(value, str) else value
+
+
+def quoted(text: str) -> str:
+    """As a string in Hydra's grammar."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), text) + "'"

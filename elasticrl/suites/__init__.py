@@ -1,0 +1,1 @@
+"""Suites of environments from other packages, each behind an extra."""

@@ -1,0 +1,99 @@
+"""Games of several agents in the pool."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from elasticrl.envs import EnvPool
+from elasticrl.envs.factory import describe
+from elasticrl.errors import UserError
+from tests.puzzles import Relay
+
+
+def history(steps, create_env=Relay, processes=0, size=4, **options):
+    """Each step's arrays, when every agent names its coin."""
+    results, action = [], None
+    with EnvPool(create_env, processes, size, 1, seed=1, agents=4, **options) as pool:
+        for _ in range(steps):
+            step = pool.step(0, action).arrays()
+            results.append(step.map(np.copy))
+            results[-1].final_info = step.final_info
+            action = step.observation["coin"] - 1
+    return results
+
+
+def as_text(results, field, row):
+    return "".join(str(int(getattr(result, field)[row])) for result in results)
+
+
+@pytest.mark.parametrize(("processes", "size"), [(0, 4), (2, 14)])
+def test_agents_come_and_go_in_rows_of_their_own(processes, size):
+    results = history(9, processes=processes, size=size)
+    expected = {  # early, whole, late, idle
+        "absent": ["001111001", "000000000", "111000111", "111111111"],
+        "done": ["001111101", "000000100", "011100111", "011111111"],
+        "truncated": ["000000000", "000000100", "000000100", "000000000"],
+        "reward": ["011000011", "011111111", "000011100", "000000000"],
+        "episode_length": ["012000012", "012345612", "000012300", "000000000"],
+    }
+    for field, by_place in expected.items():
+        for row in range(size):
+            assert as_text(results, field, row) == by_place[row % 4 if row < size - size % 4 else 3]
+    assert results[6].final_observation["age"][1:3, 0].tolist() == [7, 4]
+    assert results[6].final_info[0] == {"game/return": pytest.approx(11 / 3), "game/length": 6}
+    assert results[2].final_info[0] == {"t": 2}
+    assert all(result.observation["coin"].min() >= 1 for result in results)
+
+
+def test_a_game_that_raises_cuts_only_the_episodes_in_progress(caplog):
+    results = history(4, partial(Relay, fails_at=3))
+    assert results[3].interrupted.tolist() == [False, True, False, False]
+    assert results[3].absent.tolist() == [False, False, True, True]
+    assert "the game broke" in caplog.text
+
+
+def test_first_ready_never_splits_a_game():
+    results = history(8, processes=3, size=8, first_ready=True)
+    assert sum(result.reward.sum() for result in results) == 2 * 13
+
+
+def test_it_plays_mpe_as_a_loop_by_hand_does():
+    spread = pytest.importorskip("mpe2.simple_spread_v4")
+    seeds, by_hand = [], spread.parallel_env(max_cycles=3)
+
+    def create_env():
+        env = spread.parallel_env(max_cycles=3)
+        reset = env.reset
+        env.reset = lambda seed=None: (seeds.append(seed), reset(seed=seed))[1]
+        return env
+
+    with EnvPool(create_env, 0, 3, 1, seed=1) as pool:
+        step, (seen, _) = pool.step(0).arrays(), by_hand.reset(seed=seeds[0])
+        for t in range(3):
+            assert np.array_equal(step.observation["state"], list(seen.values()))
+            step = pool.step(0, np.array([t, 3, 4])).arrays()
+            seen, rewards, *_ = by_hand.step(dict(zip(by_hand.agents, [t, 3, 4], strict=True)))
+            assert step.reward.tolist() == pytest.approx(list(rewards.values()))
+    assert step.truncated.all()
+    assert np.array_equal(step.final_observation["state"], list(seen.values()))
+
+
+class Unequal(Relay):
+    def action_space(self, agent):
+        return spaces.Discrete(3 + (agent == "late"))
+
+
+class InTurns(Relay):
+    def agent_iter(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("game", "message"),
+    [(Unequal, "late has Discrete.4.*pad_action_space"), (InTurns, "parallel_env")],
+)
+def test_a_game_that_one_policy_cannot_play_is_refused(game, message):
+    with pytest.raises(UserError, match=message):
+        describe(game)

@@ -1,0 +1,110 @@
+"""`env.wrappers` and `env.observation_keys`, from the command line to an export."""
+
+import gymnasium
+import numpy as np
+import pytest
+
+import elasticrl
+from elasticrl.catalog import find_task
+from elasticrl.cli import main
+from elasticrl.config import load_config
+from elasticrl.envs import EnvPool
+from elasticrl.errors import UserError
+from elasticrl.saved import load_agent
+
+STACK = "{name:FrameStackObservation,kwargs:{stack_size:3}}"
+
+
+def task_of(*settings):
+    return find_task(load_config("debug", None, settings))
+
+
+@pytest.mark.parametrize(
+    ("wrappers", "shape"),
+    [
+        (f"[{STACK}]", (3, 4)),
+        (f"[{STACK},FlattenObservation]", (12,)),
+        (f"[FlattenObservation,{STACK}]", (3, 4)),
+        ("[{FrameStackObservation:{stack_size:2}}]", (2, 4)),
+        ("[{name:gymnasium.wrappers:ReshapeObservation,kwargs:{shape:[2,2]}}]", (2, 2)),
+        ("gymnasium.wrappers.TimeAwareObservation", (5,)),
+    ],
+)
+@pytest.mark.parametrize("vectorized", ["true", "false"])
+def test_wrappers_apply_in_order(wrappers, shape, vectorized):
+    task = task_of(f"env.wrappers={wrappers}", f"env.vectorized={vectorized}")
+    assert task.observations["state"].shape == shape
+
+
+def test_a_wrapper_around_a_vector_only_game_sees_its_true_ends():
+    pytest.importorskip("ale_py")
+    game = ("env.name=ALE/Pong-v5", "env.max_episode_steps=3")
+    results = []
+    for task in (task_of(*game), task_of(*game, "env.wrappers=[FlattenObservation]")):
+        with EnvPool(task.create_env, 0, 1, 1, seed=1, vectorized=task.vectorized) as pool:
+            steps = [pool.step(0, np.array([2])).arrays().map(np.copy) for _ in range(6)]
+        assert [bool(step.truncated) for step in steps] == [False] * 3 + [True, False, False]
+        arrays = [step.observation for step in steps] + [steps[3].final_observation]
+        results.append([each["state"].ravel().tolist() for each in arrays])
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("env.wrappers=[FrameStackObservations]", "Did you mean 'FrameStackObservation'"),
+        (
+            "env.wrappers=[FrameStackObservation]",
+            "FrameStackObservation, in env.wrappers.*stack_size",
+        ),
+        ("env.wrappers=[{name:ClipReward,min_reward:0}]", "neither a name nor like"),
+        ("env.wrappers=[nowhere:Wrapper]", "Cannot load env.wrappers=nowhere:Wrapper"),
+        ("env.observation_keys=[stat]", "Did you mean 'state'"),
+        ("env.wrappers=[os:system]", "Python's own library"),
+        ("env.name=subprocess:run", "Python's own library|no environment 'run'"),
+    ],
+)
+def test_a_mistake_is_named(setting, message):
+    with pytest.raises(UserError, match=message):
+        task_of(setting)
+
+
+def test_peers_must_agree_on_them():
+    spellings = ("[]", f"[{STACK}]", "[{FrameStackObservation:{stack_size:3}}]")
+    plain, one, same = (
+        load_config("debug", None, [f"env.wrappers={each}"]).update_settings() for each in spellings
+    )
+    assert plain != one == same
+
+
+def test_eval_and_an_export_rebuild_the_same_environment(solo, tmp_path):
+    pytest.importorskip("minigrid")
+    wrappers = "[{name:minigrid.wrappers:ViewSizeWrapper,kwargs:{agent_view_size:3}}]"
+    keys = "env.observation_keys=[image,mission]"
+    solo.train(
+        "env.name=MiniGrid-Fetch-5x5-N2-v0", f"env.wrappers={wrappers}", keys, "total_steps=32"
+    )
+    export = ["export", str(solo.checkpoint), str(tmp_path / "out"), "-n", "2", "--video", "gif"]
+    assert main([*export, "--video-frames", "3"]) == 0
+    agents = [load_agent(solo.checkpoint), load_agent(tmp_path / "out")]
+    shapes = {key: space.shape for key, space in agents[1].task.observations.items()}
+    assert shapes == {"image": (3, 3, 3), "mission": (64,)}
+    assert agents[0].evaluate(4, seed=1) == agents[1].evaluate(4, seed=1)
+
+
+def test_a_mask_that_is_left_out_of_the_keys_is_still_applied(solo):
+    settings = ("env.name=tests.puzzles:Relay", "env.observation_keys=coin", "total_steps=100")
+    solo.train(*settings)
+    agent = load_agent(solo.checkpoint)
+    assert list(agent.model.trunk.readings) == ["coin"]
+    assert max(agent.evaluate(20)) < 4  # the masked action pays 100
+
+
+def test_python_takes_the_classes_themselves(solo):
+    class Doubled(gymnasium.RewardWrapper):
+        def reward(self, reward):
+            return 2 * reward
+
+    limit = {"name": gymnasium.wrappers.TimeLimit, "kwargs": {"max_episode_steps": 3}}
+    run = elasticrl.train("debug", env={"wrappers": [Doubled, limit]}, total_steps=32)
+    assert run.agent.evaluate(2) == [6, 6]
