@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
-import json
 import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,15 @@ from elasticrl.errors import UserError
 from elasticrl.files import CHECKPOINT, absolute
 from elasticrl.models.contract import Model
 from elasticrl.registry import UNIMPORTABLE
+from elasticrl.reporting.grid import (
+    describe_run,
+    differing_keys,
+    find_runs,
+    group_runs,
+    settings_of,
+)
 from elasticrl.reporting.history import NoRows, read_evaluations, read_history
+from elasticrl.reporting.scores import LAST_SHARE, score_groups
 from elasticrl.reporting.sink import Row, Sink
 from elasticrl.reporting.watchers import Callback, ProgressBar
 from elasticrl.saved import Agent, PathLike, config_of, configured_agent
@@ -61,8 +68,43 @@ class Run:
         """A flat dict for each periodic evaluation, with the `steps` of the weights it played."""
         return read_evaluations(self.savedir)
 
+    @property
+    def parent(self) -> dict[str, Any] | None:
+        """Of a fork: its first `checkpoint`, with that one's `run_id`, `version` and `steps`."""
+        return _description(self.savedir)["learner_state"].get("parent")
+
     def __repr__(self) -> str:
         return f"Run({str(self.savedir)!r})"
+
+
+class Runs(list[Run]):
+    """A grid's runs. Its tables are lists of flat dicts, which pandas takes as they are."""
+
+    @property
+    def metrics(self) -> list[Row]:
+        """The rows of all runs, each after its `run`, its `seed` and the settings that differ."""
+        return [own | row for run, own in self._with_settings() for row in run.metrics]
+
+    @property
+    def evaluations(self) -> list[Row]:
+        """Likewise. The seed that an evaluation played with is `eval_seed` here."""
+        return [
+            own | {("eval_seed" if key == "seed" else key): value for key, value in row.items()}
+            for run, own in self._with_settings()
+            for row in run.evaluations
+        ]
+
+    def table(
+        self, metric: str | None = None, *, last: float = LAST_SHARE, by: Sequence[str] = ()
+    ) -> list[Row]:
+        """What `elasticrl table --format csv` gives, with the same options."""
+        return score_groups(group_runs([run.savedir for run in self], by), metric, last)
+
+    def _with_settings(self) -> Iterator[tuple[Run, Row]]:
+        settings = [settings_of(run.savedir) for run in self]
+        keys = [*differing_keys(settings), "seed"]
+        for run, own in zip(self, settings, strict=True):
+            yield run, {"run": str(run.savedir)} | {key: own.get(key) for key in keys}
 
 
 def train(
@@ -122,25 +164,20 @@ def load_run(savedir: PathLike, **settings: Any) -> Run:
     return Run(folder, config)
 
 
-def load_runs(folder: PathLike, **settings: Any) -> list[Run]:
+def load_runs(folder: PathLike, **settings: Any) -> Runs:
     """Every run in or below a folder, in order of their paths. `settings` are as `load_run`'s."""
-    root, savedirs = absolute(os.fspath(folder)), []
-    for path, children, files in os.walk(root):
-        if CHECKPOINT in files or any(Path(path).glob("peers/*/meta.json")):
-            savedirs.append(path)
-            children[:] = [name for name in children if name != "peers"]
-    if not savedirs:
+    root = absolute(os.fspath(folder))
+    if not (savedirs := find_runs(root)):
         raise UserError(f"There is no run in or below {root}.")
-    return [load_run(savedir, **settings) for savedir in sorted(savedirs)]
+    return Runs(load_run(savedir, **settings) for savedir in savedirs)
 
 
 def _description(savedir: Path) -> Checkpoint:
     """The checkpoint without its tensors; or, before the first is saved, only its flags."""
     if (savedir / CHECKPOINT).exists():
         return read_checkpoint(savedir, header_only=True)
-    for file in sorted(savedir.glob("peers/*/meta.json")):
-        with contextlib.suppress(ValueError):  # a peer may have died while writing it
-            return contents({}, json.loads(file.read_text())["flags"])
+    if meta := describe_run(savedir):
+        return contents({}, meta["flags"])
     raise UserError(f"{savedir} holds no run. Give a savedir, such as runs/elasticrl/cartpole.")
 
 

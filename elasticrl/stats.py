@@ -1,5 +1,6 @@
 """Statistics that merge exactly, by the methods of Welford (1962) and Chan et al. (1979)."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ TOTALS = (
 #: Means over the run that slowly forget: the normalisers.
 RUNNING = ("mean_square_discounted_running_reward", "running_advantages")
 #: Quantities that are reported as min_<name>, mean_<name> and max_<name>.
-RANGED = ("policy_lag", "baseline_value", "entropy_value")
+RANGED = ("policy_lag", "baseline_value", "entropy_value", "importance_ratio")
 #: Reported over a log interval, always, though null when there was no sample.
 PER_INTERVAL = (
     "mean_episode_return",
@@ -38,7 +39,7 @@ PER_INTERVAL = (
     "supervised_action_loss",
     "supervised_strategy_loss",
     "total_loss",
-    *(f"{kind}_{name}" for name in RANGED for kind in ("min", "mean", "max")),
+    *(f"{kind}_{name}" for name in RANGED[:3] for kind in ("min", "mean", "max")),  # as hihack
     "clipped_baseline_fraction",
     "clipped_policy_fraction",
     "reward_normalised",
@@ -48,6 +49,10 @@ STANDARD = TOTALS + RUNNING + PER_INTERVAL
 RUNNING_COUNT_CAP = 1e6
 #: A maximum that fades as the running means do. A leading underscore keeps it out of the logs.
 LARGEST_REWARD = "_largest_reward"
+#: Counts of steps whose raw reward was not zero, and was above it.
+REWARDED, GAINED = "_rewarded_steps", "_gaining_steps"
+#: The prefix of each action's share of the steps.
+ACTIONS = "action_frequency/"
 
 _MINIMA = frozenset(f"min_{name}" for name in RANGED)
 _MAXIMA = frozenset(f"max_{name}" for name in RANGED)
@@ -113,16 +118,42 @@ class Statistics:
         values = np.asarray(samples, dtype=np.float64).ravel()
         if not (finite := np.isfinite(values)).all():
             values = values[finite]
-        if not values.size:
+        if values.size:
+            self._record_moments(name, Moments.of(values), values)
+
+    def record_joined(self, sizes: Mapping[str, int], joined: np.ndarray) -> None:
+        """`record_many` for each name, whose float64 samples lie end to end, in a few calls."""
+        sizes = {name: size for name, size in sizes.items() if size}
+        if not sizes:
             return
+        counts = np.fromiter(sizes.values(), np.int64, len(sizes))
+        starts = counts.cumsum() - counts
+        with np.errstate(invalid="ignore", over="ignore"):
+            means = np.add.reduceat(joined, starts) / counts
+            deviations = joined - means.repeat(counts)
+            squares = np.add.reduceat(np.square(deviations, out=deviations), starts)
+        each = zip(sizes.items(), starts.tolist(), means.tolist(), squares.tolist(), strict=True)
+        for (name, size), start, mean, m2 in each:
+            if math.isfinite(m2):
+                self._record_moments(name, Moments(size, mean, m2), joined[start : start + size])
+            else:
+                self.record_many(name, joined[start : start + size])
+
+    def record_shares(self, prefix: str, counts: Sequence[int]) -> None:
+        """How often each of several outcomes came, as the mean of its indicator."""
+        if total := sum(counts):
+            for outcome, count in enumerate(counts):
+                share = count / total
+                self._merge(f"{prefix}{outcome}", Moments(total, share, count * (1 - share)))
+
+    def _record_moments(self, name: str, moments: Moments, values: np.ndarray) -> None:
         if name == LARGEST_REWARD:
-            self._merge(name, Moments(values.size, float(values.max())))
-            return
-        if name in RANGED:
+            moments = Moments(values.size, float(values.max()))
+        elif name in RANGED:
             self._merge(f"min_{name}", Moments(values.size, float(values.min())))
             self._merge(f"max_{name}", Moments(values.size, float(values.max())))
             name = f"mean_{name}"
-        self._merge(name, Moments.of(values))
+        self._merge(name, moments)
 
     def merge(self, other: "Statistics") -> None:
         for name, moments in other.moments.items():

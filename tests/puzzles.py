@@ -72,6 +72,31 @@ class Faint(Coin):
         return np.array([self.base + self.side], self.observation_space.dtype)
 
 
+class Slight(Coin):
+    """The side adds `step`. Every copy's look number `wild_at` is a glitch."""
+
+    def __init__(self, low, high, step, dtype="float64", wild_at=0):
+        self.observation_space = spaces.Box(low, high, (1,), np.dtype(dtype).type)
+        self.base, self.size, self.until_wild = max(low, 0), step, wild_at
+
+    def reset(self, **options):
+        self.until_wild -= 1
+        return super().reset(**options)
+
+    def look(self):
+        value = self.base + self.size * self.side if self.until_wild else 1e6
+        return np.array([value], self.observation_space.dtype)
+
+
+class Tariff(Coin):
+    def __init__(self, prices, shape: tuple[int, ...] = ()):
+        self.observation_space = spaces.Box(-1, 1, shape + (1,), np.float32)  # noqa: RUF005
+        self.prices = prices
+
+    def pay(self, action):
+        return self.prices.get(0, -1)
+
+
 class Sentence(Coin):
     """The same words either way, in another order."""
 

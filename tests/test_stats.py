@@ -64,3 +64,16 @@ def test_all_35_of_hihacks_statistics_are_kept_in_its_layout():
     assert len(theirs) == 35
     assert set(theirs) <= set(STANDARD)
     assert {name: set(ours[name]) for name in theirs} == {n: set(e) for n, e in theirs.items()}
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.lists(st.lists(st.floats(-1e6, 1e6) | st.just(np.nan) | st.just(np.inf)), max_size=4))
+def test_recording_many_names_at_once_equals_one_at_a_time(parts):
+    named = dict(zip(["a", "policy_lag", "_largest_reward", "b"], parts, strict=False))
+    plain, fast = Statistics(), Statistics()
+    for name, samples in named.items():
+        plain.record_many(name, samples)
+    fast.record_joined({name: len(each) for name, each in named.items()}, np.hstack([[], *parts]))
+    assert fast.moments.keys() == plain.moments.keys()
+    for name, moments in plain.moments.items():
+        assert fast[name] == pytest.approx(moments, abs=1e-6)

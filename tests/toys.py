@@ -14,7 +14,7 @@ class Toy(gymnasium.Env):
 
     def __init_subclass__(cls):
         if f"{cls.__name__}-v0" not in gymnasium.registry:
-            gymnasium.register(f"{cls.__name__}-v0", f"{__name__}:{cls.__name__}")
+            gymnasium.register(f"{cls.__name__}-v0", f"{cls.__module__}:{cls.__name__}")
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
-from elasticrl.algorithms import losses
+from elasticrl.algorithms import diagnostics, losses
 from elasticrl.algorithms.actor_critic import (
     ActorCritic,
     Normaliser,
@@ -21,6 +22,8 @@ from elasticrl.algorithms.presence import counted, presence
 from elasticrl.algorithms.unrolls import Unrolls
 from elasticrl.models.contract import Tensors
 from elasticrl.vtrace import FusedReturns
+
+LOG_RATIO, TARGET = "_log_ratio", "_target"
 
 
 class Impala(ActorCritic):
@@ -43,9 +46,9 @@ class Impala(ActorCritic):
         returns = self.vtrace(frames, outputs)
         values = outputs["baseline"][:-1]
         advantages = self.normalised(returns.pg_advantages, normaliser)
+        log_ratios = returns.target_action_log_probs - returns.behavior_action_log_probs
 
-        if config.algorithm != "impala" and (clip := config.appo_clip_policy):
-            log_ratios = returns.target_action_log_probs - returns.behavior_action_log_probs
+        if clip := self._clip():
             policy_loss, logged["clipped_policy_fraction"] = losses.clipped_policy_loss(
                 log_ratios, advantages, 1 / (1 + clip), 1 + clip
             )
@@ -66,6 +69,8 @@ class Impala(ActorCritic):
             "baseline_value": values,
             "running_advantages": returns.pg_advantages,
             "sample_advantages": returns.pg_advantages,
+            LOG_RATIO: log_ratios,
+            TARGET: returns.vs,
             **logged,
             **about_error,
         }
@@ -83,6 +88,21 @@ class Impala(ActorCritic):
             values[-1],
             lambda_=self.config.lambda_,
         )
+
+    def _clip(self) -> float | None:
+        return None if self.config.algorithm == "impala" else self.config.appo_clip_policy
+
+    def _diagnosed(self, terms: Tensors, present: Tensor | None) -> Tensors:
+        """With diagnostics in place of what they are made from, which a subclass may leave out."""
+        terms, made = dict(terms), {}
+        if LOG_RATIO in terms:
+            factor = 1 + (self._clip() or diagnostics.FAR_RATIO - 1)
+            made = diagnostics.about_ratios(terms.pop(LOG_RATIO), 1 / factor, factor)
+        if (targets := terms.pop(TARGET, None)) is not None and "baseline_value" in terms:
+            made["explained_variance"] = diagnostics.explained_variance(
+                terms["baseline_value"], targets, present
+            )
+        return made | terms
 
     def wants_experience(self) -> bool:
         return self._queue.empty()
@@ -120,8 +140,7 @@ class Impala(ActorCritic):
             if extra := self.addons.losses(frames, outputs, taken={*terms, *once}):
                 terms |= extra | {"total_loss": terms["total_loss"] + sum_of_means(extra, present)}
             total = counted(terms["total_loss"], present, 0.0).sum() / transitions
-            yield Loss(
-                total, self._measured(terms, present) | named_outputs(outputs, present) | once
-            )
+            measured = self._measured(self._diagnosed(terms, present), present)
+            yield Loss(total, measured | named_outputs(outputs, present) | once)
             once = {}
         yield from self.addons.own_losses()

@@ -20,6 +20,7 @@ from elasticrl.algorithms.actor_critic import (
 )
 from elasticrl.algorithms.config import PpoConfig
 from elasticrl.algorithms.contract import Batch, Loss, Parts
+from elasticrl.algorithms.diagnostics import about_ratios, explained_variance
 from elasticrl.algorithms.presence import all_counted, counted, presence
 from elasticrl.algorithms.unrolls import Unrolls
 from elasticrl.models.contract import Tensors
@@ -125,10 +126,9 @@ class Ppo(ActorCritic):
         ).vs
         advantages = targets - values[:-1]
         acted = presence(frames, slice(-1))
-        unexplained, whole = (x if acted is None else x[acted] for x in (advantages, targets))
         about = dict.fromkeys(("running_advantages", "sample_advantages"), advantages)
         self._uncounted |= self._measured(about, acted)
-        self._uncounted["explained_variance"] = 1 - unexplained.var() / whole.var()
+        self._uncounted["explained_variance"] = explained_variance(values[:-1], targets, acted)
         # A reward is kept with the frame that it led to, which the last one is not learned from.
         frames = {key: value[:-1] for key, value in frames.items()}
         frames |= {"gae_advantage": advantages, "gae_target": targets}
@@ -164,7 +164,7 @@ class Ppo(ActorCritic):
         )
         entropy = distribution.entropy(logits)
         baseline_loss, entropy_loss = config.baseline_cost * error, -config.entropy_cost * entropy
-        change = log_ratios.detach().expm1()
+        measured |= about_ratios(log_ratios, 1 - config.ppo_clip, 1 + config.ppo_clip)
         return measured | {
             "total_loss": config.rl_loss_coeff * (policy + baseline_loss + entropy_loss),
             "policy_loss": policy,
@@ -172,6 +172,5 @@ class Ppo(ActorCritic):
             "entropy_loss": entropy_loss,
             "entropy_value": entropy,
             "baseline_value": values,
-            "approx_kl": change - log_ratios.detach(),  # Schulman's k3 estimator
-            "clipped_policy_fraction": change.abs() > config.ppo_clip,
+            "clipped_policy_fraction": measured["clipped_ratio_fraction"],
         }

@@ -3,27 +3,25 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from elasticrl.checkpoint.config import EVAL_RETURN, CheckpointConfig
-from elasticrl.checkpoint.folder import history_files, read_header, write_fenced
+from elasticrl.checkpoint.best import BestFiles
+from elasticrl.checkpoint.config import CheckpointConfig
+from elasticrl.checkpoint.folder import history_files, read_header, why_unwritten, write_fenced
 from elasticrl.checkpoint.format import (
     Bookkeeping,
     Checkpoint,
     contents,
     progress_of,
-    read_checkpoint,
     serialised,
 )
 from elasticrl.cluster import Accumulator, Progress
-from elasticrl.errors import RunError, UserError, suggestion
+from elasticrl.errors import RunError, UserError
 from elasticrl.files import CHECKPOINT
 
 log = logging.getLogger(__name__)
-
-MOST_TIME_FOR_BEST_FILES = 0.02
 
 
 class Saveable(Protocol):
@@ -53,83 +51,42 @@ class Checkpointer:
         self._flags = flags
         # A new run is saved after its first update, so that peers that start late can find it.
         self._last_attempt = time.monotonic() if self.latest.exists() else -math.inf
-        self._best_metrics = {
-            "best_checkpoint.tar": config.best_metric,
-            "best_msdrr_checkpoint.tar": "mean_square_discounted_running_reward",
-        }
-        self._bests = dict.fromkeys(self._best_metrics, -math.inf)
-        self._next_best = 0.0
-        self._warned = False
+        self.best = BestFiles(savedir, config.best_metric)
 
     def save_if_due(self) -> None:
-        """A failure is reported and training goes on, since space may be freed in time."""
         is_due = time.monotonic() - self._last_attempt >= self._config.checkpoint_interval
         if is_due and self._accumulator.model_version():
-            try:
-                self._save()
-            except OSError as error:
-                log.error("%s Training goes on, and saving will be tried again.", self._why(error))
-            self._last_attempt = time.monotonic()
+            self.save()
 
-    def save_last(self) -> None:
+    def save(self) -> None:
+        """A failure is reported and training goes on, since space may be freed in time."""
         try:
             self._save()
         except OSError as error:
-            raise UserError(self._why(error)) from error
+            why = why_unwritten(self._savedir, error)
+            log.error("%s Training goes on, and saving will be tried again.", why)
+        self._last_attempt = time.monotonic()
 
-    def save_snapshot(self, path: Path) -> None:
-        path.write_bytes(serialised(self._checkpoint()))
-
-    def save_if_best(self, row: Mapping[str, Any], *, is_last: bool = False) -> None:
-        """With a short log interval, some rows are passed over to keep the cost down."""
-        began = time.monotonic()
-        if began < self._next_best and not is_last:
-            return
-        self._warn_once_if_unknown(row)
-        for name, metric in self._best_metrics.items():
-            # An evaluation's score belongs to older weights than these.
-            if metric != EVAL_RETURN and (score := row.get(f"global/{metric}")) is not None:
-                self._save_if_better(name, score, self._checkpoint)
-        self._next_best = began + (time.monotonic() - began) / MOST_TIME_FOR_BEST_FILES
-
-    def save_if_best_evaluated(self, snapshot: Path, score: float) -> None:
-        if self._config.best_metric == EVAL_RETURN:
-            self._save_if_better("best_checkpoint.tar", score, lambda: read_checkpoint(snapshot))
-
-    def _warn_once_if_unknown(self, row: Mapping[str, Any]) -> None:
-        """Not an error, since a statistic from an environment's `info` may appear later."""
-        metric = self._config.best_metric
-        if not self._warned and metric != EVAL_RETURN and f"global/{metric}" not in row:
-            names = [key.removeprefix("global/") for key in row if key.startswith("global/")]
-            log.warning(
-                "best_metric=%s is not a statistic so far.%s", metric, suggestion(metric, names)
-            )
-            self._warned = True
-
-    def _save_if_better(self, name: str, score: float, make: Callable[[], Checkpoint]) -> None:
-        """The record to beat is in the file itself, so it outlives restarts and leaders."""
-        path, metric = self._savedir / name, self._best_metrics[name]
-
-        def is_superseded() -> bool:
-            header = read_header(path)
-            record = header["learner_state"].get("best", {}) if header else {}
-            return bool(record.get(metric, -math.inf) >= score)
-
-        if score <= self._bests[name]:
-            return
-        self._bests[name] = score
+    def save_last(self, row: Mapping[str, Any]) -> bool:
+        """Whether this peer was the one to write it."""
         try:
-            if not is_superseded():
-                checkpoint = make()
-                checkpoint["learner_state"]["best"] = {metric: score}
-                write_fenced(path, serialised(checkpoint), is_superseded)
+            is_written = self._save(row=dict(row))
         except OSError as error:
-            log.error("%s", self._why(error))
+            raise UserError(why_unwritten(self._savedir, error)) from error
+        self.best.offer(row, self._checkpoint, is_last=True)
+        return is_written
 
-    def _save(self) -> None:
+    def save_if_best(self, row: Mapping[str, Any]) -> None:
+        self.best.offer(row, self._checkpoint)
+
+    def snapshot(self, row: Mapping[str, Any]) -> memoryview:
+        """With the row of metrics that describes it, which its evaluation will complete."""
+        return serialised(self._checkpoint(row=dict(row)))
+
+    def _save(self, **more: Any) -> bool:
         progress, books = self._accumulator.progress(), self._replica.books
         if not progress.version or self._is_superseded():
-            return
+            return False
         history = history_files(self._savedir)
         keep = self._config.checkpoint_history_keep
         age = books.train_time - books.last_checkpoint_history
@@ -138,9 +95,9 @@ class Checkpointer:
         if history_is_due:
             books.last_checkpoint_history = books.train_time
 
-        data = serialised(self._checkpoint())
+        data = serialised(self._checkpoint(**more))
         if not write_fenced(self.latest, data, self._is_superseded):
-            return
+            return False
         log.info("Saved version %d (%d steps) to %s", progress.version, progress.steps, self.latest)
         if history_is_due:
             path = self._savedir / f"checkpoint_v{progress.version}.tar"
@@ -148,6 +105,7 @@ class Checkpointer:
             abandoned = self._savedir.glob("checkpoint_v*.tar.tmp.*")
             for old in (*history_files(self._savedir)[:-keep], *abandoned):
                 old.unlink(missing_ok=True)
+        return True
 
     def _is_superseded(self) -> bool:
         if (header := read_header(self.latest)) is None:
@@ -162,17 +120,11 @@ class Checkpointer:
             )
         return (saved.steps, saved.version) >= (own.steps, own.version)
 
-    def _checkpoint(self) -> Checkpoint:
+    def _checkpoint(self, **more: Any) -> Checkpoint:
         state = self._replica.learner_state(self._accumulator.progress())
         if not self._replica.is_finite():
             raise RunError(
                 f"The weights are no longer finite, so {self.latest} was left as it was. "
                 "Resume from it with a lower adam_learning_rate."
             )
-        return contents(state, self._flags)
-
-    def _why(self, error: OSError) -> str:
-        return (
-            f"Cannot write a checkpoint in {self._savedir}: {error.strerror or error}. "
-            "Those already there are intact. Free some space, or choose another savedir."
-        )
+        return contents(state | more, self._flags)

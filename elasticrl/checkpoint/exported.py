@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 EXPORT_FORMAT = 1
 EXPORTED_WEIGHTS = "model.safetensors"
 EXPORTED_CONFIG = "config.json"
+#: JSON's keys are all text, so a mapping with others is written as its pairs, under this one.
+_PAIRS = "__pairs__"
 
 
 def write_exported(
@@ -40,8 +42,21 @@ def write_exported(
         **about,
     }
     (folder / EXPORTED_WEIGHTS).write_bytes(data)
-    (folder / EXPORTED_CONFIG).write_text(json.dumps(described, indent=1) + "\n", "utf-8")
+    (folder / EXPORTED_CONFIG).write_text(
+        json.dumps(_with_pairs(described), indent=1) + "\n", "utf-8"
+    )
     return described
+
+
+def _with_pairs(value: Any) -> Any:
+    if isinstance(value, dict):
+        own = {key: _with_pairs(each) for key, each in value.items()}
+        return own if all(isinstance(key, str) for key in own) else {_PAIRS: list(own.items())}
+    return list(map(_with_pairs, value)) if isinstance(value, list) else value
+
+
+def _from_pairs(value: dict[str, Any]) -> dict:
+    return dict(value[_PAIRS]) if value.keys() == {_PAIRS} else value
 
 
 def exported_folder(path: Path) -> Path | None:
@@ -79,8 +94,8 @@ def read_exported(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _read_description(path: Path) -> dict[str, Any]:
     try:
-        described = json.loads(_read_bytes(path))
-    except (ValueError, RecursionError) as error:
+        described = json.loads(_read_bytes(path), object_hook=_from_pairs)
+    except (ValueError, TypeError, RecursionError) as error:
         raise DamagedCheckpoint(f"{path} is damaged: it is not JSON ({error}).") from error
     version = described.get("elasticrl_export_format") if isinstance(described, dict) else None
     if not isinstance(version, int):

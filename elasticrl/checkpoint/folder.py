@@ -96,6 +96,13 @@ def write_fenced(path: Path, data: bytes | memoryview, is_superseded: Callable[[
     raise TimeoutError(f"other writers kept interrupting, {MOST_ATTEMPTS} times")
 
 
+def why_unwritten(savedir: Path, error: OSError) -> str:
+    return (
+        f"Cannot write a checkpoint in {savedir}: {error.strerror or error}. "
+        "Those already there are intact. Free some space, or choose another savedir."
+    )
+
+
 def _set_aside(path: Path, inode: int) -> None:
     # Another peer may have done this already, and the leader may have written a good one since.
     with contextlib.suppress(FileNotFoundError):

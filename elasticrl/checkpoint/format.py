@@ -21,7 +21,7 @@ from elasticrl.files import CHECKPOINT
 
 FORMAT = 1
 Checkpoint = dict[str, Any]
-_MAPPINGS = ("model", "optimizer", "progress", "global_stats")
+_MAPPINGS = ("model", "optimizer", "progress", "global_stats", "addons")
 
 
 @dataclasses.dataclass
@@ -32,6 +32,8 @@ class Bookkeeping:
     last_checkpoint: float = 0.0
     last_checkpoint_history: float = 0.0
     num_previous_leaders: int = 0
+    #: Of a fork: the `checkpoint` that it began from, with its `run_id`, `version` and `steps`.
+    parent: dict[str, Any] | None = None
 
 
 def read_checkpoint(path: str | os.PathLike[str], *, header_only: bool = False) -> Checkpoint:
@@ -91,11 +93,21 @@ def _in_current_layout(loaded: Any, path: Path) -> Checkpoint:
 def _check_parts(state: dict[str, Any], flags: Any, path: Path) -> None:
     mappings = {"flags": flags, "env": flags.get("env", {}) if isinstance(flags, dict) else {}}
     mappings |= {key: state[key] for key in _MAPPINGS if key in state}
+    if isinstance(optimizer := state.get("optimizer"), dict):
+        groups = optimizer.get("param_groups")
+        mappings["optimizer's state"] = optimizer.get("state")
+        mappings["optimizer's first group"] = groups[0] if groups and type(groups) is list else None
+    for key in ("global_stats", "addons"):
+        entries = state[key].items() if isinstance(state.get(key), dict) else ()
+        mappings |= {f"{key}/{name}": entry for name, entry in entries}
     for name, part in mappings.items():
         if not isinstance(part, dict):
             raise DamagedCheckpoint(
                 f"{path} is not a checkpoint: its '{name}' is {part!r:.40}, not a mapping."
             )
+    for key, default in dataclasses.asdict(Bookkeeping()).items():
+        if default is not None and not isinstance(state.get(key, default), int | float):
+            raise DamagedCheckpoint(f"{path} is damaged: its '{key}' is {state[key]!r:.40}.")
     usual = dataclasses.asdict(Progress())
     for key, value in state.get("progress", {}).items():
         if type(value) is not type(usual.get(key)):

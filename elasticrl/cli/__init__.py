@@ -24,6 +24,8 @@ COMMANDS = MappingProxyType(
         "broker": "introduce peers to one another",
         "status": "list a broker's groups and peers",
         "plot": "draw learning curves and throughput",
+        "table": "give the final scores of groups of runs, over their seeds",
+        "fork": "start a new run from a checkpoint, with its optimizer and counters",
         "sbatch": "submit peers to a SLURM cluster",
         "eval": "play episodes with a checkpoint, and report its score",
         "export": "write a policy as safetensors with a model card, and push it to the Hub",

@@ -2,10 +2,13 @@
 
 import argparse
 import functools
+import itertools
 import os
 import re
 import signal
 import sys
+import zlib
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +28,9 @@ from elasticrl.config.overrides import quoted
 from elasticrl.errors import UserError
 from elasticrl.signals import LEAVE_SIGNALS
 
+#: Of a job's name, which is also a folder's and part of a group's.
+MOST_NAME_BYTES = 255
+
 
 def run_all(args: argparse.Namespace, train: Train) -> int:
     """Hydra sees only its own settings and the swept ones; each job loads the rest as usual."""
@@ -37,23 +43,20 @@ def run_all(args: argparse.Namespace, train: Train) -> int:
     base = argparse.Namespace(**vars(args) | {"overrides": fixed})
     # A swept component may be what declares another key.
     named = [f"{key}={values[0]}" for key, values in sweeps.items() if key in NAMING_KEYS]
-    for key, values in sweeps.items():
-        for value in values:
-            config_from(base, *named, f"{key}={value}")  # refuse a mistake before any job starts
-
-    unswept = config_from(base, *named).savedir
-    folder = Path(unswept, "multirun")
-    choices = [f"+choice{n}=range({len(values)})" for n, values in enumerate(sweeps.values())]
-    sys.argv[1:] = ["--multirun", f"hydra.sweep.dir={quoted(str(folder))}", *for_hydra, *choices]
+    unswept = config_from(base, *named)
+    folder = Path(unswept.savedir, "multirun")
+    jobs = _jobs(base, sweeps, unswept.savedir)
+    ours = [
+        f"hydra.sweep.dir={quoted(str(folder))}",
+        f"hydra.job.name={quoted(_for_hydra('-'.join([unswept.group, *sweeps])))}",
+    ]
+    named_jobs = ["hydra.sweep.subdir=${job}", f"+job={','.join(map(quoted, jobs))}"]
+    sys.argv[1:] = ["--multirun", *ours, *named_jobs * bool(sweeps), *for_hydra]
 
     @functools.wraps(run_all)  # Hydra names the job after the function's module
     def job(chosen: DictConfig) -> None:
         GlobalHydra.instance().clear()  # so that the job can compose a config of its own
-        picks = [
-            f"{key}={values[chosen[f'choice{n}']]}"
-            for n, (key, values) in enumerate(sweeps.items())
-        ]
-        overrides = [*fixed, *picks, *_own_savedir(base, picks, unswept)]
+        overrides = [*fixed, *(jobs[chosen.job] if sweeps else ())]
         _run_one(argparse.Namespace(**vars(base) | {"overrides": overrides}), train)
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra turns every error into a traceback and status 1
@@ -98,11 +101,29 @@ def _spelled(value: Any) -> Any:
     return value if isinstance(value, str) else Transformer.str(value)
 
 
-def _own_savedir(base: argparse.Namespace, picks: list[str], unswept: str) -> list[str]:
-    """Jobs that connect to a broker are peers of one run. Others would resume each other's."""
-    config = config_from(base, *picks)
-    if config.connect or not picks or config.savedir != unswept:
-        return []
-    name = ",".join(picks).replace("/", "_")
-    savedir, group = Path(config.savedir, name), f"{config.group}-{name}"
-    return [literal("savedir", str(savedir)), literal("group", group)]
+def _jobs(
+    base: argparse.Namespace, sweeps: dict[str, list[str]], unswept: str
+) -> dict[str, list[str]]:
+    """Each job's own overrides, by its name. A mistake in any is refused before one starts."""
+    choices = ([f"{key}={value}" for value in values] for key, values in sweeps.items())
+    grid = {picks: config_from(base, *picks) for picks in itertools.product(*choices) if picks}
+    savedirs = Counter(config.savedir for config in grid.values())
+    plain_names = Counter(_for_hydra(",".join(picks)) for picks in grid)
+    jobs = {}
+    for picks, config in grid.items():
+        whole = ",".join(picks)
+        name = whole.replace("/", "_")
+        if plain_names[_for_hydra(whole)] > 1 or len(os.fsencode(name)) > MOST_NAME_BYTES:
+            start = name.encode(errors="replace")[:200].decode(errors="ignore")
+            name = f"{start}-{zlib.crc32(os.fsencode(whole)):08x}"
+        jobs[_for_hydra(name)] = own = list(picks)
+        # Jobs that connect to a broker are peers of one run. Others would resume each other's.
+        if not config.connect and (config.savedir == unswept or savedirs[config.savedir] > 1):
+            own.append(literal("savedir", str(Path(config.savedir, name))))
+            own.append(literal("group", f"{config.group}-{name}"))
+    return jobs
+
+
+def _for_hydra(name: str) -> str:
+    """Without what it would take for a path or an interpolation."""
+    return re.sub(r"[/\\$]", "_", name)

@@ -1,7 +1,6 @@
 """Command lines for peers that start elsewhere or later, and must all mean the same run."""
 
 import argparse
-import re
 from typing import TYPE_CHECKING
 
 from elasticrl.cli.settings import config_from
@@ -23,9 +22,9 @@ def peer_arguments(args: argparse.Namespace, config: "Config") -> list[str]:
 
 def literal(key: str, text: str) -> str:
     """An override that gives a text key exactly this value."""
-    from elasticrl.config.overrides import quoted
+    from elasticrl.config.overrides import quoted, uninterpolated
 
-    text = re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + r"\${", text)
+    text = uninterpolated(text)
     needs_quotes = text in ("null", "None") or text.startswith(("'", '"'))
     return f"{key}={quoted(text) if needs_quotes else text}"
 

@@ -1,10 +1,11 @@
-"""Draw learning curves and throughput from the logs of all of a run's peers."""
+"""Draw learning curves and throughput of runs, or of a grid with a band over its seeds."""
 
 import argparse
 import math
 
 EXAMPLES = """examples:
   elasticrl plot latest
+  elasticrl plot runs/elasticrl/grid --metric eval_return    the mean over seeds, by settings
   elasticrl plot runs/elasticrl/appo runs/elasticrl/impala --output comparison.svg
   elasticrl plot latest --metric mean_episode_return --metric policy_loss --baseline solved=475
 """
@@ -13,10 +14,11 @@ EXAMPLES = """examples:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = EXAMPLES
     add = parser.add_argument
-    add("runs", nargs="+", metavar="RUN", help="a savedir, a peer's folder or a metrics.jsonl")
+    add("runs", nargs="+", metavar="RUN", help="a savedir, a folder of them, or a peer's logs")
     add("--output", "-o", default="plot.png", metavar="FILE", help="(default: %(default)s)")
     add("--metric", action="append", metavar="NAME", help="a panel; repeatable (default: return)")
-    add("--label", action="append", metavar="TEXT", help="once per run; equal ones share a colour")
+    add("--label", action="append", metavar="TEXT", help="once per RUN; equal ones are averaged")
+    add("--by", action="append", metavar="KEY", help="group by this setting alone; repeatable")
     add(
         "--baseline",
         action="append",
@@ -39,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
         labels=args.label or (),
         baselines=dict(args.baseline or ()),
         x=args.x,
+        by=args.by or (),
         title=args.title,
         throughput=not args.no_throughput,
     )

@@ -74,7 +74,13 @@ def _supervise(
         broker = Child("broker", ["-m", "elasticrl.broker", *listen], at_first=["--first"])
     with logging_to(ScreenHandler(), config.log_fmt):
         peers = _peers(args, config, arguments, shares)
-        return Supervisor(peers, broker, stop, needed).run()
+        is_finished = Supervisor(peers, broker, stop, needed).run()
+        if not (is_finished and config.eval_interval):
+            return is_finished
+        from elasticrl.training.launch import finish_evaluations
+
+        # The first peer to finish ends the others, and one of those may have been evaluating.
+        return finish_evaluations(config, stop)
 
 
 def _fresh_announcement(savedir: Path) -> Path:

@@ -19,7 +19,7 @@ from elasticrl.config.limits import check_values
 from elasticrl.config.overrides import parse_value
 from elasticrl.config.schedules import refuse_overruled
 from elasticrl.config.schema import Components, Config
-from elasticrl.config.typed import settled
+from elasticrl.config.typed import settled, with_typed_arguments
 from elasticrl.config.values import alternatives, build, key_types, unknown_key
 from elasticrl.config.yaml_files import composed
 from elasticrl.errors import UserError, suggestion
@@ -104,7 +104,8 @@ def _filled(
     keys = {*written, *changed, *(re.split("[=.]", each.lstrip("+"))[0] for each in overrides)}
     if failures and not all(key in defaults or key.startswith("hydra") for key in keys):
         raise failures[0]  # the keys that are unknown may be that component's
-    values = _merged(_overridden(_merged(defaults, written), overrides, schema), changed)
+    values = _overridden(_merged(defaults, written), overrides, schema)
+    values = _merged(values if drops_unknown else with_typed_arguments(values), changed)
     values = settled(values, schema, partial(_parameters, schema))
     if isinstance(schedules := values["schedules"] or {}, dict):  # null takes a schedule off
         values["schedules"] = {key: each for key, each in schedules.items() if each is not None}
@@ -167,7 +168,7 @@ def _plain(value: Any) -> Any:
 
 def _parameters(schema: type[Config], name: str) -> Mapping[str, inspect.Parameter]:
     """Those of the function or class that builds this environment, where that can be found."""
-    from elasticrl.envs.factory import parameters_of  # only for a word that is in doubt
+    from elasticrl.envs.factory import parameters_of  # only if there is an argument to read
 
     if registry.registered("environments", name):
         return {}

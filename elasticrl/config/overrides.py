@@ -42,3 +42,8 @@ def _word(value: Any) -> Any:
 def quoted(text: str) -> str:
     """As a string in Hydra's grammar."""
     return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), text) + "'"
+
+
+def uninterpolated(text: str) -> str:
+    """Escaped, so that no `${` in it is a reference."""
+    return re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + r"\${", text)

@@ -40,6 +40,25 @@ def typed(text: str, value: Any, in_file: bool) -> Any:
     return value if is_plain else Typed(text, value, in_file)
 
 
+def as_key(word: Any) -> Any:
+    """Of a mapping, where nothing says what it should be."""
+    if not isinstance(word, Typed):
+        return word
+    return word.text if _DOUBTFUL.fullmatch(word.text) else word.value
+
+
+def with_typed_arguments(values: dict[str, Any]) -> dict[str, Any]:
+    """With a `Typed` for the plainest numbers in `env.kwargs` too, as a parameter may take text."""
+    env = values.get("env")
+    if not (isinstance(env, dict) and isinstance(env.get("kwargs"), dict)):
+        return values
+    kwargs = {
+        name: Typed(str(each).lower(), each, False) if isinstance(each, int | float) else each
+        for name, each in env["kwargs"].items()
+    }
+    return values | {"env": env | {"kwargs": kwargs}}
+
+
 def settled(values: dict[str, Any], schema: type, signatures: Signatures = lambda _: {}) -> dict:
     """`values`, with each `Typed` as what it means to its key."""
     kinds = key_types(schema)
@@ -93,9 +112,21 @@ def _arguments(key: str, values: Any, parameters: Callable[[], Mapping]) -> Any:
     return {
         name: _for_parameter(f"{key}.{name}", value, parameters().get(name))
         if isinstance(value, Typed)
+        else _for_names(f"{key}.{name}", value, parameters().get(name))
+        if isinstance(value, list) and not all(isinstance(each, str) for each in value)
         else _free(f"{key}.{name}", value)
         for name, value in values.items()
     }
+
+
+def _for_names(key: str, words: list, parameter: inspect.Parameter | None) -> list:
+    """A list for a parameter that takes only texts. Hydra's grammar has not kept a number's."""
+    if parameter is None or not re.search(r"\[str(, \.\.\.)?\]", str(parameter.annotation)):
+        return list(_free(key, words))
+    if any(isinstance(each, float) for each in words):
+        raise UserError(f"{key} takes texts: put each in quotes, as in ['1.10'].")
+    texts = (each.text if isinstance(each, Typed) else each for each in words)
+    return [str(each) if type(each) is int else _free(key, each) for each in texts]
 
 
 def _for_parameter(key: str, word: Typed, parameter: inspect.Parameter | None) -> Any:

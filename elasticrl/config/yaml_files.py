@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,8 @@ from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
 from elasticrl.config import limits
-from elasticrl.config.overrides import quoted
-from elasticrl.config.typed import Typed, typed
+from elasticrl.config.overrides import quoted, uninterpolated
+from elasticrl.config.typed import Typed, as_key, typed
 from elasticrl.errors import UserError
 from elasticrl.nest import map_leaves
 
@@ -42,7 +43,7 @@ def read_yaml(file: Path) -> dict[str, Any]:
 
         def construct_mapping(self, node: yaml.Node, deep: bool = False) -> Any:
             pairs = super().construct_mapping(node, deep).items()
-            return {(key.text if isinstance(key, Typed) else key): each for key, each in pairs}
+            return {as_key(key): each for key, each in pairs}
 
     try:
         if file.stat().st_size > limits.MOST_BYTES:
@@ -94,6 +95,21 @@ def composed(file: Path, shipped: Path) -> dict[str, Any]:
     if not (values := OmegaConf.to_container(config, resolve=False)):
         raise UserError(f"{file} holds no settings. Add some, or leave out --config-name.")
     return dict(map_leaves(_unmarked, values))
+
+
+def as_written(values: dict[str, Any]) -> str:
+    """A file that loads as exactly these values: all text is quoted, and none is a reference."""
+
+    class Dumper(yaml.SafeDumper):
+        def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> Any:
+            is_word = re.fullmatch(r"[a-z_][\w.-]*", value) and typed(value, value, True) is value
+            is_text = tag.endswith(":str")
+            return super().represent_scalar(tag, value, '"' if is_text and not is_word else style)
+
+    escaped = map_leaves(
+        lambda leaf: uninterpolated(leaf) if isinstance(leaf, str) else leaf, values
+    )
+    return yaml.dump(escaped, Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _for_hydra(leaf: Any) -> Any:

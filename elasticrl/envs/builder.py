@@ -1,5 +1,7 @@
 """Builds and seeds environments."""
 
+import bdb
+import os
 import traceback
 from collections import Counter
 from collections.abc import Callable
@@ -100,7 +102,19 @@ def cannot_build(error: BaseException) -> RunError:
     """The error to end with when building or first resetting an environment raised `error`."""
     if isinstance(error, RunError):
         return (UserError if isinstance(error, UserError) else RunError)(str(error))
+    if isinstance(error, bdb.BdbQuit):
+        return debugger_has_quit()
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return RunError(
         f"The environment cannot be built: {summary(error)} (at {frame.filename}:{frame.lineno})."
     )
+
+
+def debugger_has_quit() -> RunError:
+    """It does so at `q`, and at once where it has no input, as in a worker."""
+    if os.path.samestat(os.fstat(0), os.stat(os.devnull)):
+        return UserError(
+            "An environment reached a breakpoint in a process that has no terminal. To debug it, "
+            "run one peer with num_actor_cpus=0 and local_peers=1."
+        )
+    return RunError("Quit from the debugger.")

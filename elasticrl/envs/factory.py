@@ -1,5 +1,6 @@
 """Turns the `env.*` settings into a `create_env` for any Gymnasium environment."""
 
+import bdb
 import contextlib
 import dataclasses
 import importlib
@@ -22,9 +23,10 @@ from gymnasium.spaces import Dict, Space
 from elasticrl.envs import protocols
 from elasticrl.envs.builder import CURSOR_SIZE, EnvBuilder, Recipe, cannot_build, summary
 from elasticrl.envs.config import EnvConfig
+from elasticrl.envs.doubts import doubts_about
 from elasticrl.envs.masks import MASK_KEY, HiddenMask, has_mask
 from elasticrl.envs.spaces import Spaces, find_spaces
-from elasticrl.envs.wrappers import unsaved_statistics
+from elasticrl.envs.wrappers import as_tuples
 from elasticrl.errors import RunError, UserError, suggestion
 
 log = logging.getLogger(__name__)
@@ -63,10 +65,9 @@ def probe(create_env: Callable[..., Any], vectorized: bool, keys: Sequence[str] 
         hides_mask = keys and MASK_KEY not in keys and has_mask(env.first_observation)
         spaces = find_spaces(env, [*keys, MASK_KEY] if hides_mask else keys or None)
         for leaf in spaces.leaves:
-            leaf.read(env.first_observation)
             if hides_mask and leaf.key == MASK_KEY:
                 leaf.space = HiddenMask(0, 1, leaf.shape)
-        for warning in unsaved_statistics(env.env):
+        for warning in doubts_about(env.env, list(spaces.leaves), env.first_observation):
             log.warning("%s", warning)
     finally:
         protocols.close(env.env)
@@ -106,7 +107,7 @@ def parameters_of(name: str, creator: Any = None) -> Mapping[str, inspect.Parame
         creator = find_spec(identifier, module).entry_point
     try:
         return _signature(creator)
-    except (ImportError, TypeError, ValueError, gymnasium.error.Error):
+    except (ImportError, AttributeError, TypeError, ValueError, gymnasium.error.Error):
         return {}
 
 
@@ -115,12 +116,12 @@ def _signature(creator: Any) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(creator).parameters
 
 
-def build_with_kwargs(name: str, build: Callable[[], Any], creator: Any, kwargs: dict) -> Any:
-    """`build()`, with a UserError for what the user's settings or installation made it raise."""
+def build_with_kwargs(name: str, build: Callable[..., Any], creator: Any, kwargs: dict) -> Any:
+    """`build()`, a partial of `kwargs`, with a UserError for a bad setting or installation."""
     try:
         _check_names(name, creator, kwargs)
-        return build()
-    except RunError:
+        return build(**as_tuples(lambda: _signature(creator), kwargs))
+    except (RunError, bdb.BdbQuit):
         raise
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise UserError(f"{name} needs a package that is missing: {summary(error)}") from error

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Space
 
+from elasticrl.envs.actions import options_of
 from elasticrl.envs.masks import LONE_KEY, MASK_KEY, flat_mask, keyed
 from elasticrl.envs.text import Words, hashed_words
 from elasticrl.errors import UserError, suggestion
@@ -153,6 +154,8 @@ def _leaf(path: Path, declared: Any, value: Any, actions: Space | None) -> Leaf 
     array = _as_numbers(value)
     if path == (MASK_KEY,) and (array is None or isinstance(declared, spaces.Tuple)):
         return Leaf(path, Box(0, 1, flat_mask(value, actions).shape), partial(_read_mask, actions))
+    if path == (MASK_KEY,) and _is_stacked(array, actions):
+        return Leaf(path, Box(0, 1, np.shape(value)[1:]), _newest_frame)
     return None if array is None else Leaf(path, _space_of(declared, array))
 
 
@@ -180,6 +183,16 @@ def _read_mask(actions: Space | None, mask: Any, rows: int | None) -> Any:
     if rows is None:
         return flat_mask(mask, actions)
     return [flat_mask(select(mask, row), actions) for row in range(rows)]
+
+
+def _is_stacked(mask: np.ndarray | None, actions: Space | None) -> bool:
+    if mask is None or actions is None:
+        return False
+    return mask.ndim == 2 and mask.shape[1] == sum(options_of(actions))
+
+
+def _newest_frame(masks: Any, _rows: int | None) -> np.ndarray:
+    return np.asarray(masks)[..., -1, :]
 
 
 def select(observations: Any, rows: int | np.ndarray) -> Any:

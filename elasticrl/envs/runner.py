@@ -1,5 +1,6 @@
 """A runner steps a unit, a fixed range of environments, from its actions into its result rows."""
 
+import bdb
 import math
 import traceback
 from collections.abc import Callable, Sequence
@@ -9,7 +10,13 @@ import numpy as np
 
 from elasticrl.envs.actions import row_decoder
 from elasticrl.envs.buffers import Buffers
-from elasticrl.envs.builder import MAX_BUILD_ATTEMPTS, EnvBuilder, cannot_build, summary
+from elasticrl.envs.builder import (
+    MAX_BUILD_ATTEMPTS,
+    EnvBuilder,
+    cannot_build,
+    debugger_has_quit,
+    summary,
+)
 from elasticrl.envs.masks import MASK_KEY, has_mask
 from elasticrl.envs.observations import Misfit
 from elasticrl.envs.report import Failure, StepReport
@@ -116,6 +123,8 @@ class EnvRunner:
     def _recover(self, row: int, error: Exception, rebuild: Callable[[], None]) -> None:
         if isinstance(error, Misfit):
             raise UserError(f"Environment {self.env_ids[row]}: {error}") from error
+        if isinstance(error, bdb.BdbQuit):
+            raise debugger_has_quit() from error
         text = "".join(traceback.format_exception(error))
         self.report.failures.append(Failure(self.env_ids[row], f"raised {summary(error)}", text))
         for attempts_left in reversed(range(MAX_BUILD_ATTEMPTS)):

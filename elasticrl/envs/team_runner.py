@@ -10,6 +10,11 @@ from elasticrl.envs.report import GAME_LENGTH, GAME_RETURN
 from elasticrl.envs.runner import EnvRunner
 from elasticrl.envs.teams import Team
 
+_STRAY_REWARD = (
+    "The agent {!r} was paid for a step in which it did not act, and that reward counts nowhere. "
+    "Keep an agent among env.agents for as long as it can be paid."
+)
+
 
 class TeamRunner(EnvRunner):
     """An absent agent's row keeps a valid observation, and is `done` after each step, so that
@@ -62,7 +67,9 @@ class TeamRunner(EnvRunner):
 
     def _play(self, team: Team, first: int, actions: Sequence[Any]) -> None:
         out = self._out
-        observations, rewards, endings = team.step(actions)
+        observations, rewards, endings, stray = team.step(actions)
+        for name in stray:
+            self.report.warnings.append(_STRAY_REWARD.format(name))
         for place, reward in rewards.items():
             self._rewards[first + place] = reward
         for place, (last, info) in endings.items():

@@ -4,9 +4,11 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from elasticrl.envs import protocols
 from elasticrl.envs.actions import supported
-from elasticrl.envs.masks import InfoMasks, masks_by_info
+from elasticrl.envs.masks import MASK_KEY, InfoMasks, has_mask, masks_by_info
 from elasticrl.errors import UserError
 
 
@@ -30,6 +32,8 @@ class Turn(NamedTuple):
     rewards: dict[int, float]
     #: Of those among them whose episode is over.
     endings: dict[int, Ending]
+    #: Agents that were paid though they did not act.
+    stray: Sequence[Any] = ()
 
 
 class Team:
@@ -73,6 +77,7 @@ class Team:
         self.length += 1
         going_on = [n for n in self.env.agents if not (terminated.get(n) or truncated.get(n))]
         paid, endings = {}, {}
+        stray = [name for name in rewards.keys() - self._returns if rewards[name]]
         for name in list(self._returns):
             place = self._places[name]
             paid[place] = protocols.as_reward(rewards.get(name, 0.0))
@@ -82,7 +87,7 @@ class Team:
                 last = self._seen(observations, infos, name, is_last=True) if is_cut else None
                 endings[place] = Ending(last, infos.get(name))
                 self._finished.append(self._returns.pop(name))
-        return Turn(self._next_to_act(observations, infos, going_on), paid, endings)
+        return Turn(self._next_to_act(observations, infos, going_on), paid, endings, stray)
 
     def mean_return(self) -> float:
         """Of the agents' episodes in the game that has just ended."""
@@ -97,7 +102,15 @@ class Team:
 
     def _seen(self, observations: Mapping, infos: Mapping, name: Any, is_last: bool = False) -> Any:
         seen = observations[name]
-        return self._masks.add(seen, infos.get(name), is_last) if self._masks else seen
+        seen = self._masks.add(seen, infos.get(name), is_last) if self._masks else seen
+        if has_mask(seen) and self._is_waiting(name) and not np.any(seen[MASK_KEY]):
+            return {**seen, MASK_KEY: np.ones_like(seen[MASK_KEY])}
+        return seen
+
+    def _is_waiting(self, name: Any) -> bool:
+        """In a game that takes turns, which passes over whatever a waiting agent chooses."""
+        turns = getattr(self.env, "aec_env", None)
+        return turns is not None and turns.agent_selection != name
 
     def _common(self, space_of: Any, what: str) -> Any:
         first, *others = self._places

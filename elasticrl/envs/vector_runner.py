@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import SyncVectorEnv
 
 from elasticrl.envs import protocols
 from elasticrl.envs.actions import batch_decoder
@@ -21,6 +22,12 @@ class VectorRunner(EnvRunner):
         super().__init__(env_ids, buffers, builder)
         self._vector = env
         self._decode = batch_decoder(buffers.spaces.action)
+        # SyncVectorEnv wraps integers around as it joins them, so each slot's own are looked at.
+        is_sync = isinstance(env.env, SyncVectorEnv)
+        narrow = (
+            each for each in self._leaves if each.dtype.kind in "iu" and each.dtype != np.int64
+        )
+        self._narrow_leaves = [each for each in narrow if is_sync and not each.convert]
 
     def call(self, method: str, args: tuple, env_ids: Sequence[int]) -> list[Any]:
         env, start = self._vector.env, self.env_ids.start
@@ -48,6 +55,9 @@ class VectorRunner(EnvRunner):
                 actions
             )
             self._write(out.observation, ALL, observations)
+            for leaf in self._narrow_leaves:
+                for observation in self._vector.env._env_obs:
+                    leaf.read(observation)
             np.logical_or(terminated, truncated, out.done)
             np.greater(out.done, terminated, out.truncated)
             (ended,) = out.done.nonzero()

@@ -2,7 +2,8 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -36,7 +37,8 @@ def wrapped(create_env: Callable[[], Any], wrappers: Sequence[Wrapper]) -> Any:
     env = create_env()
     for name, build, kwargs in wrappers:
         try:
-            env = build(env, **_with_tuples(build, kwargs))
+            tuples = as_tuples(partial(_parameters, build), kwargs)
+            env = build(env, **kwargs | tuples)
         except Exception as error:
             protocols.close(env)
             raise UserError(
@@ -46,25 +48,24 @@ def wrapped(create_env: Callable[[], Any], wrappers: Sequence[Wrapper]) -> Any:
     return env
 
 
-def _with_tuples(build: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Settings have only lists, and some of Gymnasium's wrappers insist on a tuple."""
-    parameters = inspect.signature(build).parameters.items()
-    wanted = {key: str(each.annotation).lower() for key, each in parameters}
-    tuples = {key for key, kinds in wanted.items() if "tuple" in kinds and "list" not in kinds}
-    return kwargs | {key: tuple(kwargs[key]) for key in tuples if isinstance(kwargs.get(key), list)}
+def _parameters(build: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(build).parameters
 
 
-def unsaved_statistics(env: Any) -> Iterator[str]:
-    """A warning for each wrapper around `env` that keeps a running mean."""
+def as_tuples(
+    parameters: Callable[[], Mapping[str, inspect.Parameter]], kwargs: dict[str, Any]
+) -> dict[str, tuple]:
+    """Those of `kwargs` that are declared as tuples, since settings have only lists."""
+    lists = [key for key, value in kwargs.items() if isinstance(value, list)]
+    declared = parameters() if lists else {}
+    wanted = {key: str(declared[key].annotation).lower() for key in lists if key in declared}
+    tuples = (key for key, kinds in wanted.items() if "tuple" in kinds and "list" not in kinds)
+    return {key: tuple(kwargs[key]) for key in tuples}
+
+
+def layers_of(env: Any) -> Iterator[Any]:
+    """From the outermost wrapper to the environment itself, or to a vector environment's first."""
     while hasattr(env, "__dict__"):
-        for name, value in vars(env).items():
-            if type(value).__name__ == "RunningMeanStd":  # each library has a class of that name
-                about_rewards = "ret" in name or "rew" in name
-                setting = "rms_reward_norm" if about_rewards else "normalize_observations"
-                yield (
-                    f"The wrapper {type(env).__name__} keeps running statistics, which differ "
-                    "between environments and are in no checkpoint, so a resumed run and an "
-                    f"evaluation see other values. Remove it, and set {setting}=true."
-                )
+        yield env
         slots = vars(env).get("envs")
         env = slots[0] if isinstance(slots, list) and slots else vars(env).get("env")

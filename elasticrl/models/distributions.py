@@ -236,4 +236,7 @@ def _bounds(actions: spaces.Space) -> np.ndarray:
     boxes: list[Any] = [part for part in parts_of(actions) if not options_of(part)]
     pairs = [np.stack([np.ravel(box.low), np.ravel(box.high)]) for box in boxes]
     bounds = np.concatenate([np.empty((2, 0)), *pairs], 1)
-    return np.where(np.abs(bounds) < NO_REAL_BOUND, bounds, np.copysign(np.inf, bounds))
+    is_far_off = np.abs(bounds).min(0) > np.abs(bounds[1] / 2 - bounds[0] / 2)  # as 2.4e9 to 2.5e9
+    return np.where(
+        (np.abs(bounds) < NO_REAL_BOUND) | is_far_off, bounds, np.copysign(np.inf, bounds)
+    )

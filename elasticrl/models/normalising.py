@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from elasticrl.models.encoders import Numbers
-from elasticrl.stats import Statistics
+from elasticrl.stats import Moments, Statistics
 
 LARGEST_DEVIATIONS = 10.0
 #: A value further from the mean counts in the statistics as if it were this far.
@@ -73,12 +73,8 @@ class ObservationNormaliser(Numbers):
         """The middle and the reach of the values that count in full."""
         if statistics[self._names[0]].n > 1:
             return self.mean, MOST_COUNTED_DEVIATIONS / self.scale
-        # Nothing is known yet, so each environment is held against the others.
-        second = min(2, samples.shape[1])
-        high, low = (
-            sign * (sign * samples).nan_to_num(0, 0, 0).amax((0, 2)).topk(second, 0).values[-1]
-            for sign in (1, -1)
-        )
+        # Nothing is known yet, so each environment and each moment is held against the others.
+        high, low = (sign * _runner_up((sign * samples).nan_to_num(0, 0, 0)) for sign in (1, -1))
         return (high + low) / 2, MOST_COUNTED_DEVIATIONS / 2 * (high - low).abs()
 
     def named(self, samples: Tensor) -> dict[str, Tensor]:
@@ -94,11 +90,22 @@ class ObservationNormaliser(Numbers):
     def follow(self, statistics: Statistics) -> None:
         moments = [statistics[name] for name in self._names]
         if moments[0].n > 1:
-            rows = [(each.mean, (each.variance + 1e-8) ** -0.5) for each in moments]
+            rows = [(each.mean, self._variance(each) ** -0.5) for each in moments]
             means, scales = torch.tensor(rows, dtype=self.mean.dtype).unbind(1)
             self.mean.copy_(means)
             self.scale.copy_(scales)
             self.limit.fill_(LARGEST_DEVIATIONS)
+
+    def _variance(self, moments: Moments) -> float:
+        """With a floor, unless float64 tells even a small one from rounding."""
+        is_real = moments.variance > (1e-12 * max(1.0, abs(moments.mean))) ** 2
+        return moments.variance + (0 if is_real and self.mean.dtype == torch.float64 else 1e-8)
+
+
+def _runner_up(samples: Tensor) -> Tensor:
+    """The largest value that two environments reach, and two moments."""
+    tops = samples.amax((0, 2)), samples.amax((1, 2))
+    return torch.minimum(*(each.topk(min(2, len(each)), 0).values[-1] for each in tops))
 
 
 def normalisers_of(model: nn.Module) -> list[ObservationNormaliser]:

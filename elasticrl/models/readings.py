@@ -31,6 +31,8 @@ MOST_STATES = 2**20
 SMALLEST_PICTURE_SIDE, SMALLEST_GREY_PICTURE_SIDE = 10, 25
 #: Numbers that are declared to stay within this need no scaling.
 MODEST = 10
+#: Unless their bounds are closer together than this.
+NARROW = 0.01
 #: Each entry with a running mean of its own costs every update some microseconds.
 MOST_NORMALISED_UNASKED = 512
 
@@ -108,7 +110,9 @@ def _numbers(key: str, box: Box, normalise: bool) -> Reading:
     bounds = np.abs(np.append(box.low, box.high).astype(float))
     is_modest = bounds.max(initial=0) <= MODEST
     is_vague = box.dtype == np.float32 and ((bounds <= MODEST) | (bounds > NO_REAL_BOUND)).all()
-    if not normalise and (is_modest or is_vague):
+    spans = box.high.astype(float) / 2 - box.low / 2
+    is_narrow = ((spans > 0) & (spans < NARROW / 2)).any()
+    if not (normalise or is_narrow) and (is_modest or is_vague):
         return Reading(f"{_count(box)}, unscaled", partial(Numbers, box))
     if not normalise and math.prod(box.shape) > MOST_NORMALISED_UNASKED:
         levels = _all_alike(key, box)

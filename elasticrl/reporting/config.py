@@ -27,9 +27,11 @@ class ReportingConfig:
     log_fmt: str = "[%(asctime)s %(levelname)s] %(message)s"
     #: Seconds between rows of metrics.
     log_interval: float = 20.0
+    #: Also log a row whenever the trained steps pass a multiple of this, so that runs line up.
+    log_interval_steps: int | None = None
     #: Add a line to `metrics.jsonl` for every update, with its lineage and contributors.
     audit: bool = False
-    #: Show a live dashboard when standard error is a terminal. Turn it off to use a debugger.
+    #: Show a live dashboard when standard error is a terminal.
     dashboard: bool = True
     #: Log the group's curves to one wandb run, named by `entity`, `project` and `group`.
     wandb: bool = False
@@ -45,7 +47,7 @@ class ReportingConfig:
     tracker_timeout: float = 30.0
 
     def check(self) -> None:
-        require_positive(self, "log_interval")
+        require_positive(self, "log_interval", "log_interval_steps")
         require_positive(self, "tracker_timeout", or_zero=True)
         for key in ("project", "group", "savedir", "local_name", "localdir"):
             if not getattr(self, key):

@@ -23,7 +23,8 @@ class LineFile:
         # A peer of the same name may have been killed in the middle of a line.
         self._maybe_torn = path.exists()
 
-    def append(self, line: str) -> None:
+    def append(self, line: str) -> bool:
+        """Returns whether it did."""
         try:
             with self.path.open("a+b") as file:
                 if self._maybe_torn and file.tell():
@@ -35,6 +36,7 @@ class LineFile:
             was_failing, self._failing, self._maybe_torn = self._failing, True, True
             if not was_failing:
                 log.warning("Cannot write %s: %s. Free some space.", self.path, error.strerror)
+        return not self._failing
 
 
 class MetricsFile(Sink):
@@ -47,6 +49,9 @@ class MetricsFile(Sink):
         self._file.append(json.dumps(row | dict.fromkeys(broken)))
 
     def audit(self, row: Row) -> None:
+        self.write(row)
+
+    def evaluated(self, row: Row) -> None:
         self.write(row)
 
 

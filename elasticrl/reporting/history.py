@@ -1,48 +1,28 @@
 """Merges the `metrics.jsonl` of all the peers of a run into one history."""
 
 import contextlib
-import dataclasses
+import itertools
 import json
 import math
-import statistics
-from collections.abc import Collection, Iterator
-from itertools import pairwise
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from elasticrl.errors import UserError
 from elasticrl.reporting.files import EVALUATIONS
-from elasticrl.reporting.sink import STEPS, Row
+from elasticrl.reporting.lives import OFFSET, Life, Moment, read_lives
+from elasticrl.reporting.sink import EVALUATED, STEPS, Row
 
 RATE = "global/SPS"
 ALWAYS_READ = frozenset({"time", "joined_time", "joined_steps", "num_peers", STEPS, RATE})
+#: The usual time between rows is judged from this many of each peer's first.
+_ROWS_FOR_INTERVAL = 10_000
 
 
 class NoRows(UserError):
     """There is nothing to read, or not yet."""
-
-
-class Moment(NamedTuple):
-    time: float
-    steps: float
-
-
-@dataclasses.dataclass
-class Life:
-    """The rows of one peer, from a start to its exit or death."""
-
-    rows: list[Row]
-
-    @property
-    def start(self) -> Moment:
-        first = self.rows[0]
-        if "joined_time" in first and "joined_steps" in first:
-            return Moment(first["joined_time"], first["joined_steps"])
-        return Moment(first["time"], first[STEPS])
-
-    @property
-    def end(self) -> Moment:
-        return Moment(self.rows[-1]["time"], self.rows[-1][STEPS])
 
 
 class History(NamedTuple):
@@ -58,37 +38,92 @@ class History(NamedTuple):
     keys: frozenset[str]
 
 
+class Series(NamedTuple):
+    """The rows of a run, in order of steps. A value is NaN where a row has none."""
+
+    steps: np.ndarray
+    times: np.ndarray
+    values: np.ndarray
+
+
+class Curves:
+    """The same history by column, for a few keys of any number of rows."""
+
+    def __init__(self, run: str | Path, keys: Collection[str]) -> None:
+        files = _files(Path(run))
+        lives = [life for file in files for life in read_lives(file, list(keys))]
+        if not lives:
+            raise NoRows(f"{run} has no rows of metrics yet. The first comes after log_interval.")
+        lives.sort(key=lambda life: life.start)
+        gaps = np.concatenate([np.diff(life["time"][:_ROWS_FOR_INTERVAL]) for life in lives])
+        interval = float(np.sort(gaps)[len(gaps) // 2]) if len(gaps) else 0.0
+        for life in lives:
+            _forget_hasty_rate(life, interval)
+        ends = [life.moment(-1) for life in lives]
+        newest = max(ends)
+        # In a run that is still going, each peer's last row is up to an interval old.
+        gone = (end for end in ends if end.time < newest.time - 1.5 * interval)
+        self.departures = sorted(end for end in gone if end.steps != newest.steps)
+        self.joins = [life.start for life in lives[1:]]
+        self.start_time = lives[0].start.time
+        self.evaluations = _evaluations(file.with_name(EVALUATIONS) for file in files)
+        self.stretches = _one_at_a_time(_without_lost_work(lives))
+        self.first_steps = self.stretches[0][0].start.steps
+        self.steps, self.times = self.column(STEPS), self.column("time")
+
+    def __contains__(self, key: str) -> bool:
+        is_evaluated = key == EVALUATED and bool(self.evaluations)
+        return is_evaluated or any(key in life for life, _ in self.stretches)
+
+    def column(self, key: str) -> np.ndarray:
+        parts = [life[key][rows] for life, rows in self.stretches]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def series(self, key: str) -> Series:
+        if key == EVALUATED and self.evaluations:
+            steps, scores = np.array([(e["steps"], e["mean_return"]) for e in self.evaluations]).T
+            return Series(steps, np.interp(steps, self.steps, self.times), scores)
+        return Series(self.steps, self.times, self.column(key))
+
+
 def read_history(run: str | Path, keys: Collection[str] | None = None) -> History:
     """`run` is a savedir, a peer's folder or a `metrics.jsonl`. `keys` are the ones to keep."""
+    curves = Curves(run, [OFFSET, RATE])
     seen: set[str] = set()
-    lives = [life for path in _files(Path(run)) for life in _lives(path, keys, seen)]
-    if not lives:
-        raise NoRows(f"{run} has no rows of metrics yet. The first comes after log_interval.")
-    lives.sort(key=lambda life: life.start)
-    gaps = [b["time"] - a["time"] for life in lives for a, b in pairwise(life.rows)]
-    interval = statistics.median(gaps or [0.0])
-    for life in lives:
-        _forget_hasty_rate(life, interval)
-    newest = max(life.end for life in lives)
-    departures = [
-        life.end
-        for life in lives
-        # In a run that is still going, each peer's last row is up to an interval old.
-        if life.end.time < newest.time - 1.5 * interval and life.end.steps != newest.steps
-    ]
-    joins = [life.start for life in lives[1:]]
-    rows = _one_at_a_time(_without_lost_work(lives))
-    return History(rows, joins, sorted(departures), lives[0].start.time, frozenset(seen))
+    rows = []
+    for row in _with_evaluations(_rows(curves), curves):
+        seen.update(row)
+        kept = row if keys is None else (*ALWAYS_READ, *keys)
+        rows.append({key: row[key] for key in kept if key in row})
+    return History(rows, curves.joins, curves.departures, curves.start_time, frozenset(seen))
+
+
+def sample_keys(run: Path) -> set[str]:
+    """Those of each peer's first rows."""
+    keys: set[str] = set()
+    for path in _files(run):
+        with path.open("rb") as file, contextlib.suppress(ValueError, TypeError):
+            for line in itertools.islice(file, 1000):
+                keys.update(json.loads(line))
+    return keys
 
 
 def read_evaluations(savedir: Path) -> list[Row]:
-    """Of all the peers that have led, in order of steps. Torn lines are passed over."""
-    rows = []
-    for path in sorted(savedir.glob(f"peers/*/{EVALUATIONS}")):
-        for line in path.read_bytes().splitlines():
+    """Of all the peers that have led, in order of steps."""
+    folders = {path.resolve() for each in ("peers/*", "leader-*") for path in savedir.glob(each)}
+    return _evaluations(folder / EVALUATIONS for folder in sorted(folders))
+
+
+def _evaluations(files: Iterable[Path]) -> list[Row]:
+    """Torn lines are passed over, and so is a run that was here before one started afresh."""
+    rows: list[Row] = []
+    for file in filter(Path.exists, files):
+        for line in file.read_bytes().splitlines():
             with contextlib.suppress(ValueError):
                 rows.append(json.loads(line))
-    return sorted(rows, key=lambda row: row["steps"])
+    run_id = max(rows, key=lambda row: row.get("time", 0)).get("run_id") if rows else None
+    by_steps = {row["steps"]: row for row in rows if row.get("run_id", run_id) == run_id}
+    return [by_steps[steps] for steps in sorted(by_steps)]
 
 
 def _files(run: Path) -> list[Path]:
@@ -101,68 +136,61 @@ def _files(run: Path) -> list[Path]:
     raise NoRows(f"{run} {cause}. Give a run's savedir, such as runs/elasticrl/cartpole.")
 
 
-def _lives(path: Path, keys: Collection[str] | None, seen: set[str]) -> list[Life]:
-    """A peer that is restarted under its old name goes on in its old file."""
-    lives: list[Life] = []
-    for row in _rows(path):
-        seen.update(row)
-        if keys is not None:
-            row = {key: row[key] for key in (*ALWAYS_READ, *keys) if key in row}
-        last = lives[-1].rows[-1] if lives else None
-        if (
-            not last
-            or row[STEPS] < last[STEPS]
-            or row.get("joined_time") != last.get("joined_time")
-        ):
-            lives.append(Life([]))
-        lives[-1].rows.append(row)
-    return lives
+def _rows(curves: Curves) -> Iterator[Row]:
+    """Every number of each row."""
+    for life, rows in curves.stretches:
+        with life.file.open("rb") as file:
+            for offset, rate in zip(life[OFFSET][rows], life[RATE][rows], strict=True):
+                file.seek(int(offset))
+                row = json.loads(file.readline()) | ({RATE: None} if math.isnan(rate) else {})
+                yield {key: value for key, value in row.items() if isinstance(value, int | float)}
 
 
-def _rows(path: Path) -> Iterator[Row]:
-    """The numbers of each log interval. Torn lines and audit lines are passed over."""
-    try:
-        with path.open("rb") as file:
-            for line in file:
-                try:
-                    row = json.loads(line)
-                except ValueError:
-                    continue
-                if isinstance(row, dict) and "lineage" not in row:
-                    row = {key: value for key, value in row.items() if _is_number(value)}
-                    if "time" in row and STEPS in row:
-                        yield row
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
+def _with_evaluations(rows: Iterator[Row], curves: Curves) -> Iterator[Row]:
+    """Each score in the row of the weights that were played, which is made if none was logged."""
+    if not curves.evaluations:
+        yield from rows
+        return
+    waiting = [
+        {"time": float(time), STEPS: int(steps), EVALUATED: float(score)}
+        for steps, time, score in zip(*curves.series(EVALUATED), strict=True)
+    ][::-1]
+    for row in itertools.chain(rows, [{STEPS: math.inf}]):
+        row.pop(EVALUATED, None)  # the first release logged it when the evaluation ended
+        while waiting and waiting[-1][STEPS] < row[STEPS]:
+            yield waiting.pop()
+        if row[STEPS] < math.inf:
+            yield waiting.pop() | row if waiting and waiting[-1][STEPS] == row[STEPS] else row
 
 
 def _forget_hasty_rate(life: Life, interval: float) -> None:
     """The row at exit may cover a moment, over which a rate means nothing."""
-    if len(life.rows) > 1 and life.end.time - life.rows[-2]["time"] < interval / 2:
-        life.rows[-1].pop(RATE, None)
+    times = life["time"]
+    if RATE in life and len(times) > 1 and times[-1] - times[-2] < interval / 2:
+        life[RATE][-1] = math.nan
 
 
-def _without_lost_work(lives: list[Life]) -> list[Life]:
-    """If a later peer began at fewer steps than an earlier one ended with, the run went back."""
-    kept = []
+def _without_lost_work(lives: list[Life]) -> dict[Life, int]:
+    """How many rows of each count. A run went back if a later peer began at fewer steps."""
+    counts = {}
     for life in lives:
-        later = (each.start for each in lives if each.start.time > life.end.time)
-        limit = min((start.steps for start in later), default=math.inf)
-        if rows := [row for row in life.rows if row[STEPS] <= limit]:
-            kept.append(Life(rows))
-    return kept
+        ended = life.moment(-1).time
+        limit = min(
+            (each.start.steps for each in lives if each.start.time > ended), default=math.inf
+        )
+        if count := int(np.searchsorted(life[STEPS], limit, "right")):
+            counts[life] = count
+    return counts
 
 
-def _one_at_a_time(lives: list[Life]) -> list[Row]:
+def _one_at_a_time(counts: dict[Life, int]) -> list[tuple[Life, slice]]:
     """Peers log the same global curve. Follow one to its end, then the one that goes furthest."""
-    rows: list[Row] = []
+    ends = {life: life.moment(count - 1).steps for life, count in counts.items()}
+    stretches = []
     reached = -1.0
-    while ahead := [life for life in lives if life.end.steps > reached]:
-        life = min(ahead, key=lambda each: (max(each.start.steps, reached), -each.end.steps))
-        rows += [row for row in life.rows if row[STEPS] > reached]
-        reached = life.end.steps
-    return rows
+    while ahead := [life for life, end in ends.items() if end > reached]:
+        life = min(ahead, key=lambda each: (max(each.start.steps, reached), -ends[each]))
+        first = int(np.searchsorted(life[STEPS], reached, "right"))
+        stretches.append((life, slice(first, counts[life])))
+        reached = ends[life]
+    return stretches

@@ -1,22 +1,28 @@
 """Learning curves, throughput and group size, as a figure."""
 
+import importlib.util
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from elasticrl.errors import UserError, import_extra, suggestion
-from elasticrl.reporting.history import RATE, History, Moment, read_history
-from elasticrl.reporting.sink import HEADLINES, STEPS
+from elasticrl.errors import UserError, import_extra
+from elasticrl.reporting.grid import find_runs, group_runs
+from elasticrl.reporting.history import RATE, NoRows
+from elasticrl.reporting.metrics import choose_keys, spellings
+from elasticrl.reporting.sink import HEADLINES
 from elasticrl.reporting.text import compact, printable
+from elasticrl.reporting.traces import MOST_POINTS as MOST_POINTS
+from elasticrl.reporting.traces import DrawnRun, Trace, band_of, read_run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-#: A longer curve is drawn faintly, under the means of this many stretches.
-MOST_POINTS = 150
+log = logging.getLogger(__name__)
+
 STYLE = {
     "axes.grid": True,
     "axes.spines.right": False,
@@ -28,19 +34,17 @@ STYLE = {
 TITLES = {RATE: "steps per second", "num_peers": "peers"}
 
 
-class PlottedCurve(NamedTuple):
+class PlottedGroup(NamedTuple):
     label: str
-    color: str
-    history: History
+    #: Its colour, and past the tenth group its dashes.
+    style: dict[str, Any]
+    runs: list[DrawnRun]
 
 
 class Axis(NamedTuple):
     title: str
-    #: Seconds per unit, or None for steps.
-    unit: float | None
-
-    def place(self, moment: Moment, history: History) -> float:
-        return moment.steps if self.unit is None else (moment.time - history.start_time) / self.unit
+    #: Steps or seconds in one unit.
+    unit: float = 1
 
 
 def plot_runs(
@@ -53,29 +57,80 @@ def plot_runs(
     x: Literal["steps", "time"] = "steps",
     title: str | None = None,
     throughput: bool = True,
+    by: Sequence[str] = (),
 ) -> "Figure":
     """Draw a panel for each metric, and save the figure in the format of `output`'s suffix.
 
-    Runs with one label, such as seeds, share a colour. `baselines` are horizontal lines on the
-    first panel, by label. With `throughput`, the rate and the number of peers are drawn too.
+    Args:
+        runs: savedirs, folders with runs below them, peers' folders or `metrics.jsonl` files.
+        output: where to save the figure, if anywhere.
+        metrics: a name for each panel. By default the return.
+        labels: one for each of `runs`. Without them, seeds are found by their settings. Runs with
+            one label are drawn as their mean, with its 95% bootstrap interval.
+        baselines: horizontal lines on the first panel, by label.
+        x: steps, or the time since the first peer joined.
+        title: above the figure.
+        throughput: whether the rate and the number of peers are drawn too.
+        by: the settings that tell groups apart. By default all that differ but the seed.
     """
-    matplotlib = import_extra("matplotlib", "plot")
+    if importlib.util.find_spec("matplotlib") is None:
+        import_extra("matplotlib", "plot")  # else it waits, to have the memory that reading frees
     if labels and len(labels) != len(runs):
         raise UserError(f"Give one label for each run: there are {len(labels)} for {len(runs)}.")
-    names = [printable(label) for label in labels or _labels(runs)]
-    wanted = [key for metric in metrics or HEADLINES for key in _spellings(metric)]
-    curves = [
-        PlottedCurve(name, f"C{list(dict.fromkeys(names)).index(name)}", read_history(run, wanted))
-        for name, run in zip(names, runs, strict=True)
-    ]
-    keys = _choose_keys(metrics, frozenset().union(*(curve.history.keys for curve in curves)))
-    with matplotlib.rc_context(STYLE):
-        figure = _draw(curves, keys, _axis(x, curves), baselines or {}, throughput)
+    wanted = [*spellings(metrics or HEADLINES), RATE, *["num_peers"] * throughput]
+    labelled = _grouped([Path(run).expanduser() for run in runs], labels, by)
+    groups = _read(labelled, wanted, by_time=x == "time")
+    every = [run for group in groups for run in group.runs]
+    present = {key for run in every for key in run.traces}
+    keys = choose_keys(metrics, present, next(iter(labelled.values()))[0])
+    with import_extra("matplotlib", "plot").rc_context(STYLE):
+        figure = _draw(groups, keys, _axis(x, every), baselines or {}, throughput)
         if title:
             figure.suptitle(printable(title))
         if output is not None:
             save_figure(figure, Path(output).expanduser())
     return figure
+
+
+def _grouped(
+    given: Sequence[Path], labels: Sequence[str], by: Sequence[str]
+) -> dict[str, list[Path]]:
+    found = [find_runs(path) or [path] for path in given]
+    if not labels:
+        every = list({run.resolve(): run for runs in found for run in runs}.values())
+        groups = group_runs(every, by)
+        if by or len(groups) < len(every) or found != [[path] for path in given]:
+            return {group.label: group.runs for group in groups}
+    labelled: dict[str, list[Path]] = {}
+    for label, runs in zip(labels or _labels(given), found, strict=True):
+        for group in (groups := group_runs(runs, by)):
+            name = f"{label}: {group.label}" if len(groups) > 1 else label
+            labelled.setdefault(name, []).extend(group.runs)
+    return labelled
+
+
+def _read(labelled: Mapping[str, list[Path]], keys: list[str], by_time: bool) -> list[PlottedGroup]:
+    """A grid's runs that have not begun are left out."""
+    groups: list[PlottedGroup] = []
+    empty = []
+    for label, paths in labelled.items():
+        runs = []
+        for path in paths:
+            try:
+                runs.append(read_run(path, keys, by_time))
+            except NoRows as error:
+                if not find_runs(path):
+                    raise
+                empty.append(error)
+        if runs:
+            dashes = ("-", "--", ":", "-.")[len(groups) // 10 % 4]
+            style = {"color": f"C{len(groups) % 10}", "linestyle": dashes}
+            groups.append(PlottedGroup(printable(label), style, runs))
+    if not groups:
+        raise empty[0]
+    for problem in empty:
+        log.warning("%s It is left out.", problem)
+    return groups
 
 
 def _labels(runs: Sequence[str | Path]) -> list[str]:
@@ -87,33 +142,16 @@ def _labels(runs: Sequence[str | Path]) -> list[str]:
     return [str(Path(*path[-depth:])) for path in paths]
 
 
-def _spellings(metric: str) -> tuple[str, ...]:
-    return f"global/{metric}", metric, f"global/env/{metric}"
-
-
-def _choose_keys(metrics: Sequence[str], present: frozenset[str]) -> list[str]:
-    if not metrics:
-        defaults = [f"global/{metric}" for metric in HEADLINES]
-        return [next((key for key in defaults if key in present), defaults[0])]
-    keys = []
-    for metric in metrics:
-        if not (found := [key for key in _spellings(metric) if key in present]):
-            names = (key.removeprefix("global/") for key in present)
-            raise UserError(f"No run has a value of '{metric}'.{suggestion(metric, names)}")
-        keys.append(found[0])
-    return keys
-
-
-def _axis(x: str, curves: Sequence[PlottedCurve]) -> Axis:
+def _axis(x: str, runs: Sequence[DrawnRun]) -> Axis:
     if x == "steps":
-        return Axis("environment steps", None)
-    longest = max(curve.history.rows[-1]["time"] - curve.history.start_time for curve in curves)
+        return Axis("environment steps")
+    longest = max(run.end for run in runs)
     units = (Axis("hours", 3600), Axis("minutes", 60))
-    return next((axis for axis in units if longest >= 3 * (axis.unit or 0)), Axis("seconds", 1))
+    return next((axis for axis in units if longest >= 3 * axis.unit), Axis("seconds"))
 
 
 def _draw(
-    curves: Sequence[PlottedCurve],
+    groups: Sequence[PlottedGroup],
     keys: Sequence[str],
     axis: Axis,
     baselines: Mapping[str, float],
@@ -131,13 +169,10 @@ def _draw(
         len(heights), sharex=True, squeeze=False, height_ratios=[*heights.values()]
     )
     panels: dict[str, Axes] = dict(zip(heights, grid[:, 0], strict=True))
-    legend = [
-        Line2D([], [], color=color, label=label)
-        for label, color in dict.fromkeys(curve[:2] for curve in curves)
-    ]
+    legend = [Line2D([], [], label=group.label, **group.style) for group in groups]
     for key, panel in panels.items():
-        for curve in curves:
-            _draw_curve(panel, curve, key, axis)
+        for group in groups:
+            _draw_group(panel, group, key, axis)
         panel.set_ylabel(
             TITLES.get(key) or printable(key.removeprefix("global/")).replace("_", " ")
         )
@@ -151,7 +186,7 @@ def _draw(
         line.set_label(printable(label))
         legend.append(line)
     if throughput:
-        legend += _mark_changes(panels[RATE], curves, axis)
+        legend += _mark_changes(panels[RATE], groups, axis)
     bottom = grid[-1, 0]
     bottom.set_xlabel(axis.title)
     bottom.set_xlim(left=0)
@@ -163,35 +198,42 @@ def _draw(
     return figure
 
 
-def _draw_curve(panel: "Axes", curve: PlottedCurve, key: str, axis: Axis) -> None:
-    # A peer that has left counts no members.
-    rows = [row for row in curve.history.rows if key in row and (row[key] or key != "num_peers")]
-    xs = np.array([axis.place(Moment(row["time"], row[STEPS]), curve.history) for row in rows])
-    ys = np.array([row[key] for row in rows], dtype=float)
+def _draw_group(panel: "Axes", group: PlottedGroup, key: str, axis: Axis) -> None:
+    def line(points: np.ndarray, **more: Any) -> None:
+        marker = "." if len(points) < (2 if key == "num_peers" else 20) else ""
+        style: dict[str, Any] = {"marker": marker} | group.style | more
+        panel.plot(points[:, 0] / axis.unit, points[:, 1], **style)
+
+    traces: list[Trace] = [run.traces[key] for run in group.runs if key in run.traces]
     if key == "num_peers":
-        panel.step(xs, ys, where="pre", color=curve.color, marker="." if len(xs) == 1 else "")
-        return
-    if len(xs) > MOST_POINTS:
-        panel.plot(xs, ys, color=curve.color, alpha=0.2, linewidth=0.7)
-        count = min(MOST_POINTS, len(xs) // 3)
-        xs, ys = (np.array([part.mean() for part in np.array_split(a, count)]) for a in (xs, ys))
-    panel.plot(xs, ys, color=curve.color, marker="." if len(xs) < 20 else "")
+        for trace in traces:
+            line(trace.points, drawstyle="steps-pre")
+    elif len(traces) == 1:
+        if len(traces[0].points) > len(traces[0].smooth):
+            line(traces[0].points, alpha=0.2, linewidth=0.7)
+        line(traces[0].smooth)
+    elif traces:
+        for trace in traces:
+            line(trace.smooth, alpha=0.3, linewidth=0.6, markersize=2)
+        x, mean, low, high = band_of(traces)
+        panel.fill_between(x / axis.unit, low, high, color=group.style["color"], alpha=0.2, lw=0)
+        line(np.stack([x, mean], 1))
 
 
-def _mark_changes(panel: "Axes", curves: Sequence[PlottedCurve], axis: Axis) -> list:
+def _mark_changes(panel: "Axes", groups: Sequence[PlottedGroup], axis: Axis) -> list:
     """Along the foot and the head of the panel. Returns the legend's entries."""
     from matplotlib.lines import Line2D
 
     entries = {}
-    for curve in curves:
-        for label, marker, height, moments in (
-            ("peer joined", "^", 0.06, curve.history.joins),
-            ("peer left", "v", 0.94, curve.history.departures),
+    for group in groups:
+        for label, marker, height, places in (
+            ("peer joined", "^", 0.06, [x for run in group.runs for x in run.joins]),
+            ("peer left", "v", 0.94, [x for run in group.runs for x in run.departures]),
         ):
-            if xs := [axis.place(moment, curve.history) for moment in moments]:
+            if xs := [x / axis.unit for x in places]:
                 style: dict[str, Any] = {"marker": marker, "linestyle": "", "label": label}
-                across = panel.get_xaxis_transform()
-                panel.plot(xs, [height] * len(xs), color=curve.color, transform=across, **style)
+                across, color = panel.get_xaxis_transform(), group.style["color"]
+                panel.plot(xs, [height] * len(xs), color=color, transform=across, **style)
                 entries[label] = Line2D([], [], color="0.3", **style)
     return list(entries.values())
 

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 Row = dict[str, Any]
 #: The key of the axis that every curve is drawn on.
 STEPS = "global/env_train_steps"
+#: The key of a periodic evaluation's score.
+EVALUATED = "global/eval_return"
 #: The first of these that a run has is its main curve.
 HEADLINES = ("mean_episode_return", "eval_return", "action_accuracy", "total_loss")
 
@@ -40,6 +42,9 @@ class Sink(ABC):
 
     def audit(self, row: Row) -> None:  # noqa: B027
         """The row of one update."""
+
+    def evaluated(self, row: Row) -> None:  # noqa: B027
+        """An earlier row again, now with the score of its weights."""
 
     def close(self) -> None:  # noqa: B027
         """Called after the last row and the last checkpoint."""

@@ -31,6 +31,9 @@ class Callback(Sink):
             self._error = error
             self._stop()
 
+    def evaluated(self, row: Row) -> None:
+        self.write(row)
+
     def close(self) -> None:
         if self._error:
             raise self._error

@@ -52,7 +52,7 @@ class Actor:
         self._swarm_interval, self._unswarmed_steps = config.swarm_interval, 0
         self._is_model_checked = False
         self._has_teams = bool(pool.agents)
-        self._tally = EpisodeTally(self._has_teams)
+        self._tally = EpisodeTally(self._has_teams, runner.actions)
         self._version = torch.zeros(1, self.batch_size, dtype=torch.int64, device=runner.device)
 
     @torch.no_grad()
@@ -87,6 +87,7 @@ class Actor:
         self._memory.put(rows, (stepper.state, stepper.action))
         self._observe(Frame(rows, frame, state, result))
         action = stepper.action.cpu().numpy()[0]
+        self._tally.add_actions(action, result)
         self.stopwatch.lap("acting")
 
         self._swarm_if_due()

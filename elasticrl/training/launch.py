@@ -12,12 +12,14 @@ import torch
 
 from elasticrl import vtrace
 from elasticrl.algorithms.optimizers import arithmetic_fingerprint
+from elasticrl.checkpoint.best import BestFiles
 from elasticrl.checkpoint.checkpointer import Checkpointer
 from elasticrl.checkpoint.folder import load_newest, read_header
 from elasticrl.checkpoint.format import position, progress_of
 from elasticrl.cluster import Progress
 from elasticrl.config import Config
 from elasticrl.envs import EnvPool
+from elasticrl.envs.actions import options_of, parts_of
 from elasticrl.envs.swarming import Swarming
 from elasticrl.errors import RunError, UserError
 from elasticrl.machine import available_cores
@@ -30,11 +32,13 @@ from elasticrl.signals import StopRequest
 from elasticrl.training import resources
 from elasticrl.training.actor import Actor
 from elasticrl.training.assembly import Assembly, assemble
+from elasticrl.training.backlog import Backlog
 from elasticrl.training.evaluator import Evaluator
 from elasticrl.training.joining import announce_savedir, open_group
 from elasticrl.training.learner import Learner
 from elasticrl.training.monitor import Monitor
 from elasticrl.training.peer import Peer
+from elasticrl.training.symptoms import Symptoms
 
 log = logging.getLogger(__name__)
 
@@ -51,11 +55,28 @@ def run_peer(
         while True:
             with ExitStack() as stack:
                 if (prepared := _prepare(stack, config, stop, sinks)) is None:
-                    return True
+                    return finish_evaluations(config, stop, sinks)
                 peer, assembly = prepared
                 on_assembled(assembly)
-                if _take_part(stack, peer, assembly):
-                    return peer.finished
+                if (is_finished := _take_part(stack, peer, assembly)) is not None:
+                    return is_finished
+
+
+def finish_evaluations(config: Config, stop: StopRequest, sinks: Sequence[Sink] = ()) -> bool:
+    """Play what the last peer of a finished run left waiting. False if told to stop first."""
+    directory, flags = RunDirectory(config), config.to_flags()
+    backlog = Backlog(directory.savedir, config, config.total_steps)
+    if not (run_id := backlog.add_last()):
+        return True
+    directory.create()
+    device, best = (
+        resources.choose_device(config.device),
+        BestFiles(directory.savedir, config.best_metric),
+    )
+    with open_sinks(config, flags, directory) as own:
+        evaluator = Evaluator(backlog, best, [*own, *sinks], config, str(device))
+        with closing(evaluator):
+            return evaluator.finish(run_id, stop)
 
 
 @contextmanager
@@ -102,11 +123,11 @@ def _prepare(
     return peer, assembly
 
 
-def _take_part(stack: ExitStack, peer: Peer, assembly: Assembly) -> bool:
-    """False if the peer has to start again, from a checkpoint that it has not seen."""
+def _take_part(stack: ExitStack, peer: Peer, assembly: Assembly) -> bool | None:
+    """Whether the run is finished. None to start again, from a checkpoint that it has not seen."""
     if peer.join():
         if _has_missed_a_checkpoint(peer):
-            return False
+            return None
         announce_savedir(peer.group, peer.accumulator, assembly.config.savedir)
         try:
             _train(stack, peer, assembly)
@@ -114,9 +135,11 @@ def _take_part(stack: ExitStack, peer: Peer, assembly: Assembly) -> bool:
             with suppress(RunError):
                 peer.leave()  # what was learned before the failure is still good
             raise
-    peer.leave()
-    _say_goodbye(peer)
-    return True
+    has_saved, is_finished = peer.leave(), peer.finished
+    if has_saved and is_finished and (run_id := peer.backlog.add_last()):
+        is_finished = peer.evaluator.finish(run_id, peer.stop)
+    _say_goodbye(peer, is_finished)
+    return is_finished
 
 
 def _has_missed_a_checkpoint(peer: Peer) -> bool:
@@ -139,7 +162,7 @@ def _make_peer(
     config, _, replica = assembly
     model, device, flags = replica.runner.model, replica.runner.device, config.to_flags()
     size = sum(parameter.numel() for parameter in model.parameters())
-    directory.describe_peer(flags=flags, model_numel=size)
+    directory.describe_peer(flags=flags, model_numel=size, parent=replica.books.parent)
     log.info(
         "Peer %s trains %s (%s parameters) on %s. Device: %s. V-trace: %s. Saving to %s",
         *(config.local_name, config.model, f"{size:,}", config.env.name),
@@ -155,13 +178,15 @@ def _make_peer(
     accumulator.set_arithmetic(arithmetic_fingerprint(device, config))
     accumulator.set_checksum_tensors(replica.algorithm.replicated_tensors)
     sinks = stack.enter_context(open_sinks(config, flags, directory))
-    monitor = Monitor(replica, group, accumulator, [*sinks, *more_sinks], config)
+    sinks = [*sinks, *more_sinks]
+    monitor = Monitor(replica, group, accumulator, sinks, config)
     checkpointer = Checkpointer(
         directory.savedir, directory.localdir, replica, accumulator, config, flags
     )
-    evaluator = Evaluator(checkpointer, directory.localdir, config, str(device))
+    backlog = Backlog(directory.savedir, config, config.total_steps)
+    evaluator = Evaluator(backlog, checkpointer.best, sinks, config, str(device))
     stack.enter_context(closing(evaluator))
-    parts = (group, accumulator, replica, monitor, checkpointer, evaluator, directory)
+    parts = (group, accumulator, replica, monitor, checkpointer, backlog, evaluator, directory)
     return Peer(*parts, stop, config.total_steps)
 
 
@@ -201,7 +226,9 @@ def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
         overlap_acting=plan.overlap_acting,
         should_stop=lambda: bool(peer.stop),
     )
-    peer.train(actor, stack.enter_context(closing(learner)))
+    is_discrete = all(map(options_of, parts_of(task.actions)))
+    symptoms = Symptoms(replica.statistics, config, is_discrete=is_discrete)
+    peer.train(actor, stack.enter_context(closing(learner)), symptoms)
 
 
 def _seeds(config: Config, peer: Peer) -> list[int]:
@@ -214,9 +241,9 @@ def _seeds(config: Config, peer: Peer) -> list[int]:
     return [int(word) for word in np.random.SeedSequence(entropy).generate_state(3)]
 
 
-def _say_goodbye(peer: Peer) -> None:
+def _say_goodbye(peer: Peer, is_finished: bool) -> None:
     steps, seconds = peer.replica.trained_steps, peer.replica.books.train_time
-    if peer.finished:
+    if is_finished:
         log.info("Finished: %s steps in %.1f s of training.", f"{steps:,}", seconds)
     elif peer.stop.signal:
         log.info(

@@ -38,7 +38,6 @@ class Learner:
         self._stopwatch = stopwatch
         self._should_stop = should_stop
         self._non_finite_in_a_row = 0
-        self._attached = Statistics()
         self._acting_thread = (
             ThreadPoolExecutor(1, "actor", _prepare_thread, (actor.device,))
             if overlap_acting and actor
@@ -53,11 +52,8 @@ class Learner:
             self._accumulator.skip_gradients()
             return None
         delta = self._actor.take_statistics() if self._actor else Statistics()
-        delta.merge(self._attached)
-        self._attached = Statistics()
         delta.count("env_train_steps", batch.steps)
-        for name, samples in _read_back(measurements).items():
-            delta.record_many(name, samples)
+        delta.record_joined(*_read_back(measurements))
         self._stopwatch.lap("learning")
 
         if not self._accumulator.reduce_gradients(
@@ -67,10 +63,6 @@ class Learner:
             return None
         self._non_finite_in_a_row = 0
         return delta
-
-    def attach(self, name: str, samples: list[float]) -> None:
-        """Send these to the group's statistics with the next gradient."""
-        self._attached.record_many(name, samples)
 
     def close(self) -> None:
         if self._acting_thread:
@@ -123,14 +115,14 @@ def _prepare_thread(device: torch.device) -> None:
 
 
 @torch.no_grad()
-def _read_back(measurements: list[Tensors]) -> dict[str, np.ndarray]:
-    """All samples by name, in one transfer from the device."""
+def _read_back(measurements: list[Tensors]) -> tuple[dict[str, int], np.ndarray]:
+    """How many samples each name has, and all of them end to end: one transfer from the device."""
     by_name = defaultdict(list)
     for part in measurements:
         for name, samples in part.items():
             by_name[name].append(samples.reshape(-1))
     if not by_name:
-        return {}
+        return {}, np.empty(0)
     joined = torch.cat([part for parts in by_name.values() for part in parts])
-    ends = np.cumsum([sum(map(len, parts)) for parts in by_name.values()])
-    return dict(zip(by_name, np.split(joined.double().cpu().numpy(), ends[:-1]), strict=True))
+    sizes = {name: sum(part.shape[0] for part in parts) for name, parts in by_name.items()}
+    return sizes, joined.double().cpu().numpy()

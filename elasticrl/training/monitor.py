@@ -40,11 +40,13 @@ class Monitor:
         self._bottleneck: str | None = None
         self._interval_start = self._last_glance = time.monotonic()
         self._joined: Row = {}
+        self._reported_steps = 0
 
     def begin(self, stopwatches: Sequence[Stopwatch]) -> None:
         """Start the first interval: start-up is no part of any rate."""
         self._stopwatches = stopwatches
         self._joined = self._this_moment()
+        self._reported_steps = self._replica.trained_steps
         self._interval_start = time.monotonic()
 
     def record_local(self, delta: Statistics) -> None:
@@ -52,6 +54,9 @@ class Monitor:
         self._recent["local"].merge(delta)
 
     def is_due(self) -> bool:
+        every = self._config.log_interval_steps
+        if every and self._replica.trained_steps // every > self._reported_steps // every:
+            return True
         return time.monotonic() - self._interval_start >= self._config.log_interval
 
     def report(self) -> Row:
@@ -63,6 +68,7 @@ class Monitor:
         self._group.set_info({"savedir": self._config.savedir, "rate": row["local/SPS"]})
         self._recent = {"local": Statistics(), "global": Statistics()}
         self._recent_seconds.clear()
+        self._reported_steps = self._replica.trained_steps
         self._interval_start = time.monotonic()
         return row
 

@@ -4,16 +4,18 @@ import logging
 from dataclasses import dataclass
 
 from elasticrl.checkpoint.checkpointer import Checkpointer
-from elasticrl.checkpoint.config import EVAL_RETURN
 from elasticrl.cluster import Accumulator, Group
 from elasticrl.reporting.run_directory import RunDirectory
+from elasticrl.reporting.sink import Row
 from elasticrl.signals import StopRequest
 from elasticrl.training.actor import Actor
+from elasticrl.training.backlog import Backlog
 from elasticrl.training.evaluator import Evaluator
 from elasticrl.training.learner import Learner
 from elasticrl.training.monitor import Monitor
 from elasticrl.training.replica import Replica
 from elasticrl.training.resources import MemorySweeper
+from elasticrl.training.symptoms import Symptoms
 from elasticrl.training.timing import Stopwatch
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ class Peer:
     replica: Replica
     monitor: Monitor
     checkpointer: Checkpointer
+    backlog: Backlog
     evaluator: Evaluator
     directory: RunDirectory
     stop: StopRequest
@@ -54,14 +57,16 @@ class Peer:
             self.accumulator.wait(IDLE_SECONDS)
         return False
 
-    def train(self, actor: Actor | None, learner: Learner) -> None:
+    def train(self, actor: Actor | None, learner: Learner, symptoms: Symptoms) -> None:
         accumulator, algorithm = self.accumulator, self.replica.algorithm
         self.stopwatch.skip()
         self.monitor.begin([self.stopwatch, *([actor.stopwatch] if actor else [])])
+        self._take_snapshot_if_due()  # the last leader may have died before it could
         while not (self.stop or self.finished):
             self._exchange_state()
             if accumulator.has_gradients():
                 self._apply_update()
+                symptoms.examine(len(self.group.members()))
             elif algorithm.has_batch() and accumulator.wants_gradients():
                 self.stopwatch.lap("reducing")
                 if (delta := learner.contribute()) is not None:
@@ -75,11 +80,12 @@ class Peer:
                 self.stopwatch.lap("waiting")
             self._report_and_save()
             self._sweeper.sweep_if_due()
-            if returns := self.evaluator.collect():
-                learner.attach(EVAL_RETURN, returns)
 
-    def leave(self) -> None:
-        """Apply the updates still under way, and save unless a peer that stays will."""
+    def leave(self) -> bool:
+        """Apply the updates still under way, and save unless a peer that stays will.
+
+        Returns whether this peer wrote the checkpoint, which only one of those that leave does.
+        """
         was_member = self.accumulator.connected()
         self.accumulator.request_leave()
         while not self.accumulator.has_left():
@@ -91,9 +97,11 @@ class Peer:
         should_save = self.accumulator.should_save()
         if was_member or should_save:
             row = self.monitor.report()
-        if should_save:
-            self.checkpointer.save_last()
-            self.checkpointer.save_if_best(row, is_last=True)
+        if not should_save:
+            return False
+        has_written = self.checkpointer.save_last(row)
+        self.backlog.publish(self.checkpointer.save)
+        return has_written
 
     def _exchange_state(self) -> None:
         self.group.update()
@@ -110,20 +118,36 @@ class Peer:
         self.accumulator.zero_gradients()
         self.stopwatch.lap("learning")
         self.monitor.audit(update)
+        self._take_snapshot_if_due()
         if self.group.rpc.get_name() in update.contributors:
             self.replica.schedules.warn_of_unread()
+
+    def _take_snapshot_if_due(self) -> None:
+        progress = self.accumulator.progress()
+        if self.backlog.is_due(progress.steps) and not self.backlog.pass_over(progress):
+            self.backlog.hold(progress, self.checkpointer.snapshot(self._report()))
+
+    def _report(self) -> Row:
+        row = self.monitor.report()
+        if self._leading:
+            self.checkpointer.save_if_best(row)
+        return row
 
     def _report_and_save(self) -> None:
         leading = self.accumulator.connected() and self.accumulator.is_leader()
         if leading and not self._leading:
             books = self.replica.books
             books.num_previous_leaders = self.directory.link_leader(books.num_previous_leaders) + 1
+            self.backlog.look_again()
+        elif self._leading and not leading:
+            self.evaluator.close()
         self._leading = leading
         if self.monitor.is_due():
-            row = self.monitor.report()
-            if leading:
-                self.checkpointer.save_if_best(row)
+            self._report()
         self.monitor.glance_if_due()
-        if leading:
+        if not leading:
+            self.backlog.let_go()
+        elif not self.finished:  # the last save decides who plays the last evaluations
             self.checkpointer.save_if_due()
-            self.evaluator.start_if_due(self.replica.trained_steps)
+            self.backlog.publish(self.checkpointer.save)
+            self.evaluator.attend(self.accumulator.progress().run_id)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from elasticrl.algorithms.addons import Addons
 from elasticrl.algorithms.contract import Algorithm, Parts
+from elasticrl.algorithms.optimizer import ClippedOptimizer
 from elasticrl.checkpoint.format import Bookkeeping
 from elasticrl.checkpoint.format import progress_of as progress_of  # where the first release had it
 from elasticrl.cluster import Progress, Update
@@ -49,6 +50,8 @@ class Replica:
         own.count("dropped_non_finite_gradients", update.dropped.non_finite)
         own.record("virtual_batch_size", update.samples)
         own.record("num_gradients", len(update.contributors))
+        if isinstance(optimizer := getattr(self.algorithm, "optimizer", None), ClippedOptimizer):
+            own.record("learning_rate", optimizer.learning_rate(trained_steps))
         for key, value in self.schedules.values().items():
             own.record(f"schedule/{key}", value)
         self._take_in(own, about_updates=True)

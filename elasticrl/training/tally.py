@@ -1,9 +1,16 @@
-"""Counts steps and episodes as the actor sees them."""
+"""Counts steps, actions and episodes as the actor sees them."""
 
 from collections import defaultdict
 
+import numpy as np
+from gymnasium import Space
+
 from elasticrl.envs import StepResult
-from elasticrl.stats import Statistics
+from elasticrl.envs.actions import options_of, parts_of, size_of
+from elasticrl.stats import ACTIONS, GAINED, REWARDED, Statistics
+
+#: With more options than this, all choices together, their frequencies are not logged.
+MOST_LOGGED_OPTIONS = 256
 
 
 class EpisodeTally:
@@ -11,7 +18,10 @@ class EpisodeTally:
 
     STEPS_BETWEEN_LOOKS = 7  # at episodes in progress; a prime, so that every lane gets its turn
 
-    def __init__(self, has_teams: bool = False) -> None:
+    def __init__(self, has_teams: bool = False, actions: Space | None = None) -> None:
+        self._choices = _choices(actions) if actions is not None else []
+        self._actions: list[np.ndarray] = []
+        self._rewards: list[np.ndarray] = []
         self._has_teams = has_teams
         self._samples: defaultdict[str, list[float]] = defaultdict(list)
         self._calls = self._steps = self._interrupted = 0
@@ -22,6 +32,7 @@ class EpisodeTally:
         acting = len(result.done) - (int(result.absent.sum()) if self._has_teams else 0)
         self._steps += acting
         self._calls += 1
+        self._rewards.append(result.reward.copy())
         if self._calls % self.STEPS_BETWEEN_LOOKS == 0:
             rows = ~result.absent
             samples["running_reward"].append(result.episode_return[rows].mean())
@@ -39,8 +50,22 @@ class EpisodeTally:
             samples[f"env/{name}"] += values
         return True
 
+    def add_actions(self, actions: np.ndarray, result: StepResult) -> None:
+        if self._choices:
+            self._actions.append(actions[~result.absent] if self._has_teams else actions.copy())
+
     def take(self) -> Statistics:
         statistics = Statistics()
+        if self._rewards:
+            rewards = np.concatenate(self._rewards)
+            statistics.count(REWARDED, int(np.count_nonzero(rewards)))
+            statistics.count(GAINED, int(np.count_nonzero(rewards > 0)))
+        if self._actions:
+            actions = np.concatenate(self._actions)
+            for prefix, column, options in self._choices if len(actions) else ():
+                chosen = actions.reshape(len(actions), -1)[:, column].astype(np.int64, copy=False)
+                statistics.record_shares(prefix, np.bincount(chosen, minlength=options).tolist())
+        self._rewards, self._actions = [], []
         statistics.count("env_act_steps", self._steps)
         statistics.count("steps_done", self._steps)
         statistics.count("episodes_done", len(self._samples["mean_episode_return"]))
@@ -50,3 +75,14 @@ class EpisodeTally:
         self._samples.clear()
         self._steps = self._interrupted = 0
         return statistics
+
+
+def _choices(space: Space) -> list[tuple[str, int, int]]:
+    """Each discrete choice's prefix, its column in the flat action, and how many options it has."""
+    found, column = [], 0
+    for part in parts_of(space):
+        found += list(enumerate(options_of(part), column))
+        column += size_of(part)
+    if sum(options for _, options in found) > MOST_LOGGED_OPTIONS:
+        return []
+    return [(ACTIONS if column == 1 else f"{ACTIONS}{at}/", at, options) for at, options in found]

@@ -32,6 +32,7 @@ DOCUMENTED = (
     "nethack.dataset:select_games",
     "reporting.history:read_history",
     "reporting.plots:plot_runs",
+    "runs:Runs",
     "saved:Agent",
     "saved:load_agent",
 )

@@ -10,7 +10,16 @@ from elasticrl.errors import UserError
 from tests.config.test_loading import load, load_text
 
 
-def make(flag=True, count=1, rate=0.5, mode="fast", tag: str = "", size=None, **others):
+def make(
+    flag=True,
+    count=1,
+    rate=0.5,
+    mode="fast",
+    tag: str = "",
+    size=None,
+    names: list[str] = (),
+    **others,
+):
     """Only its signature matters."""
 
 
@@ -43,6 +52,10 @@ def from_both(tmp_path, name, text):
         ("mode", "none", "none"),
         ("mode", "1e-3", 0.001),
         ("tag", "1.10", "1.10"),
+        ("tag", "1", "1"),
+        ("tag", "1.5", "1.5"),
+        ("names", "[7,a]", ["7", "a"]),
+        ("other", "{0.10: a}", {0.1: "a"}),
         ("tag", "007", "007"),
         ("tag", "(a)", "(a)"),
         ("size", "(3,4)", [3, 4]),
@@ -61,6 +74,7 @@ def test_an_argument_is_read_as_its_parameter_needs(tmp_path, name, text, meant)
     ("name", "text", "source", "message"),
     [
         ("other", "no", 0, "env.kwargs.other is no, which could be text or false"),
+        ("names", "[1.10]", 0, "put each in quotes"),
         ("other", "[on]", 0, "could be text or true"),
         ("other", "010", 1, "could be text or 10. Write '010' for the text"),
         ("mode", "1.10", 0, "could be text or a number"),
@@ -151,6 +165,10 @@ def test_the_command_line_and_python_have_the_same_limits():
         ({"flags": {"env": "CartPole-v1"}}, "'env' is 'CartPole-v1'"),
         ({"learner_state": {"model": [1]}}, "'model' is"),
         ({"learner_state": {"model": {}, "progress": {"steps": "9"}}}, "steps='9'"),
+        ({"learner_state": {"model": {}, "optimizer": {}}}, "optimizer's state' is None"),
+        ({"learner_state": {"model": {}, "addons": None}}, "'addons' is None"),
+        ({"learner_state": {"model": {}, "train_time": None}}, "'train_time' is None"),
+        ({"learner_state": {"model": {}, "global_stats": {"a": None}}}, "'global_stats/a' is"),
     ],
 )
 def test_a_checkpoint_with_a_part_of_the_wrong_type_is_named(tmp_path, change, message):

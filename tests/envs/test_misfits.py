@@ -156,3 +156,15 @@ def test_an_exit_in_the_callers_process_is_an_error():
     ):
         for _ in range(60):
             pool.step(0, actions(0)).arrays()
+
+
+def test_a_vector_environment_cannot_wrap_a_value_around():
+    space = spaces.Box(-128, 127, (2,), np.int8)
+
+    def create(size):
+        return SyncVectorEnv([lambda: Changing(np.int8([1, 2]), np.array([300, 1]), space)] * size)
+
+    with EnvPool(create, 0, 2, 1, vectorized=True) as pool:
+        pool.step(0).arrays()
+        with pytest.raises(UserError, match="'eye' has the value 300"):
+            pool.step(0, actions(0, 0)).arrays()

@@ -1,5 +1,6 @@
 """Games of several agents in the pool."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -97,3 +98,25 @@ class InTurns(Relay):
 def test_a_game_that_one_policy_cannot_play_is_refused(game, message):
     with pytest.raises(UserError, match=message):
         describe(game)
+
+
+def test_a_reward_for_an_agent_that_did_not_act_is_reported(caplog):
+    class Generous(Relay):
+        def step(self, actions):
+            seen, _, *rest = super().step(actions)
+            return seen, dict.fromkeys(self.possible_agents, 1.0), *rest
+
+    history(3)
+    assert "did not act" not in caplog.text
+    history(3, Generous)
+    assert "The agent 'idle' was paid for a step in which it did not act" in caplog.text
+
+
+def test_the_advice_for_a_game_that_takes_turns_works(solo):
+    settings = "env.name=pettingzoo.classic.tictactoe_v3:env", "total_steps=300"
+    with pytest.raises(UserError, match="takes turns") as caught:
+        solo.train(*settings)
+    advised = re.search(r"add (\S+) to env.wrappers", str(caught.value))[1]
+    # An illegal move would end a game before its fifth.
+    rows = solo.train(*settings, f"env.wrappers=[{advised}]")
+    assert rows[-1]["global/mean_episode_step"] >= 5

@@ -11,6 +11,7 @@ from elasticrl.config import load_config
 from elasticrl.envs import EnvPool
 from elasticrl.errors import UserError
 from elasticrl.saved import load_agent
+from tests import puzzles
 
 STACK = "{name:FrameStackObservation,kwargs:{stack_size:3}}"
 
@@ -108,3 +109,45 @@ def test_python_takes_the_classes_themselves(solo):
     limit = {"name": gymnasium.wrappers.TimeLimit, "kwargs": {"max_episode_steps": 3}}
     run = elasticrl.train("debug", env={"wrappers": [Doubled, limit]}, total_steps=32)
     assert run.agent.evaluate(2) == [6, 6]
+
+
+class Masked(puzzles.Coin):
+    observation_space = gymnasium.spaces.Dict(
+        x=puzzles.Coin.observation_space, action_mask=gymnasium.spaces.MultiBinary(2)
+    )
+
+    def look(self):
+        return {"x": super().look(), "action_mask": np.int8([1 - self.side, self.side])}
+
+
+class Centred(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.n, self.mean = 0, 0.0
+
+    def observation(self, seen):
+        self.n += 1
+        self.mean += (seen - self.mean) / self.n
+        return seen - self.mean
+
+
+def test_of_stacked_masks_the_newest_counts(solo):
+    rows = solo.train(f"env.name={__name__}:Masked", f"env.wrappers=[{STACK}]", "total_steps=64")
+    assert rows[-1]["global/mean_episode_return"] == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ([f"env.name={__name__}:Masked", "env.wrappers=[FlattenObservation]"], "hides the"),
+        ([f"env.wrappers=[{__name__}:Centred]"], "wrapper Centred keeps running statistics"),
+        (
+            ["env.name=tests.puzzles:Slight", "env.kwargs={low:0,high:1,step:1,wild_at:1}"],
+            "far out",
+        ),
+        ([f"env.name={__name__}:Masked", f"env.wrappers=[{STACK}]"], ""),
+    ],
+)
+def test_what_would_be_misread_is_warned_of(settings, warning, caplog):
+    task_of(*settings)
+    assert [warning in each for each in caplog.messages] == [True] * bool(warning)

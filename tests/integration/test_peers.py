@@ -169,8 +169,8 @@ def test_periodic_evaluation_picks_the_best_checkpoint(lab):
     evaluations = psutil.Process(peer.popen.pid).children(recursive=True)
     peer.send(signal.SIGKILL)
     best = read_checkpoint(lab.savedir / "best_checkpoint.tar")["learner_state"]
-    assert best["model_version"] == 10
-    assert best["best"] == {"eval_return": pytest.approx(row["global/eval_return"])}
+    assert (row["model_version"], row["global/env_train_steps"]) == (10, 320)
+    assert best["best"]["eval_return"] >= row["global/eval_return"]
     wait_for(lambda: all(map(is_gone, evaluations)), "the next evaluation to end", timeout=10)
 
 

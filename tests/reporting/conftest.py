@@ -37,6 +37,11 @@ def reporter(tmp_path, monkeypatch, caplog):
         directory = RunDirectory(config)
         directory.create()
         with open_sinks(config, FLAGS | {"local_name": name}, directory) as sinks:
-            yield lambda *rows: [sink.write(row) for row in rows for sink in sinks]
+
+            def report(*rows):
+                return [sink.write(row) for row in rows for sink in sinks]
+
+            report.evaluated = lambda row: [sink.evaluated(row) for sink in sinks]
+            yield report
 
     return open_for

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from elasticrl.errors import UserError
-from elasticrl.reporting.sink import STEPS
+from elasticrl.reporting.sink import EVALUATED, STEPS
 from tests.integration.lab import wait_for
 from tests.reporting.readback import tensorboard_curves, wandb_runs
 from tests.reporting.rows import life, row
@@ -86,3 +86,18 @@ def test_tensorboard_without_its_extra_is_refused_at_the_start(reporter, monkeyp
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(UserError, match="'tensorboard' extra"), reporter("ant", tensorboard=True):
         pass
+
+
+def test_an_evaluation_is_logged_at_the_steps_of_its_weights(reporter, tmp_path):
+    pytest.importorskip("tensorboard")
+    with reporter("ant", wandb=True, tensorboard=True) as report:
+        report(*life(0, 300))
+        report.evaluated(row(100, eval_return=7))
+    with reporter("bee", tensorboard=True) as report:  # which must not hide the steps after 200
+        report.evaluated(row(200, leader=False, eval_return=9))
+    board = tensorboard_curves(tmp_path / "run/tensorboard")
+    assert (board[EVALUATED], len(board[RETURN])) == ([(100, 7), (200, 9)], 3)
+    (run,) = wandb_runs(tmp_path / "run")
+    assert [(each[STEPS], each[EVALUATED]) for each in run.history if EVALUATED in each] == [
+        (100, 7)
+    ]

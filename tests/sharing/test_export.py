@@ -105,6 +105,13 @@ def test_a_task_list_is_exported_unless_it_points_into_the_machine(tmp_path):
     assert "secret" not in described
 
 
+def test_numbers_as_keys_and_tuples_reach_an_exports_environment(solo, tmp_path):
+    solo.train(
+        "env.name=tests.puzzles:Tariff", "env.kwargs={prices:{0:5},shape:[]}", "total_steps=1"
+    )
+    assert load_agent(export(solo.savedir, tmp_path / "policy")).evaluate(2) == [5, 5]
+
+
 def test_tied_weights_are_exported(tmp_path):
     checkpoint = untrained(tmp_path, f"model={HERE}:Tied")
     model = elasticrl.load_model(export(checkpoint, tmp_path / "policy"))

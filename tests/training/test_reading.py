@@ -17,7 +17,9 @@ def score(solo, puzzle, *settings, steps=4000, rate=1e-2):
     return statistics.fmean(load_agent(solo.checkpoint).evaluate(200, seed=1))
 
 
-@pytest.mark.parametrize(("low", "high"), [(10, 20), (-0.002, 0.001), (-5000, 5000)])
+@pytest.mark.parametrize(
+    ("low", "high"), [(10, 20), (-0.002, 0.001), (-5000, 5000), (2.4e9, 2.5e9)]
+)
 def test_a_continuous_policy_works_at_the_scale_of_its_bounds(solo, low, high):
     bounds = f"env.kwargs={{low:{low},high:{high}}}"
     assert score(solo, "Dial", bounds, steps=16000, rate=5e-3) > 0.9
@@ -45,6 +47,18 @@ def test_an_image_is_read_by_its_shape_and_bounds(solo, kwargs, words, capsys):
 @pytest.mark.parametrize("dtype", ["float64", "int64"])
 def test_wide_numbers_are_normalised_before_they_are_narrowed(solo, dtype):
     assert score(solo, "Faint", f"env.kwargs.dtype={dtype}") > 0.95
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "more"),
+    [
+        ("low:0,high:1e-4,step:1e-4,dtype:float32", ()),
+        ("low:1,high:2,step:1e-9", ["normalize_observations=true"]),
+        ("low:-1e9,high:1e9,step:1,wild_at:3", ()),
+    ],
+)
+def test_neither_a_small_scale_nor_a_wild_start_hides_a_cue(solo, kwargs, more):
+    assert score(solo, "Slight", f"env.kwargs={{{kwargs}}}", *more) > 0.9
 
 
 def test_the_order_of_words_is_read(solo):

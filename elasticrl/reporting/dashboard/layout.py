@@ -9,7 +9,7 @@ from rich.text import Text
 from elasticrl.reporting.dashboard.scene import Event, Scene
 from elasticrl.reporting.sink import STEPS, PeerStatus
 from elasticrl.reporting.text import compact, duration, printable
-from elasticrl.stats import STANDARD
+from elasticrl.stats import ACTIONS, STANDARD
 
 WIDEST = 132
 GAP = 2
@@ -95,7 +95,7 @@ def _sparkline(scene: Scene, width: int, rows: int) -> Lines:
 def _statistics(scene: Scene, width: int, rows: int) -> tuple[Lines, Lines]:
     """Two columns under their headings. Room that the second leaves goes to the first."""
     known = {key[7:]: value for key, value in scene.values.items() if key[:7] == "global/"}
-    others = [name for name in known if name not in STANDARD]
+    others = [name for name in known if name not in STANDARD and not name.startswith(ACTIONS)]
     learning = [
         *filter(known.get, MISHAPS),
         *LOSSES,

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from elasticrl.reporting import console as progress_lines
 from elasticrl.reporting.dashboard.machine import Meter
 from elasticrl.reporting.dashboard.scene import MOST_EVENTS, Event, Scene
 from elasticrl.reporting.dashboard.terminal import LineCatcher, Terminal
-from elasticrl.reporting.sink import PeerStatus, Row, Sink
+from elasticrl.reporting.sink import EVALUATED, PeerStatus, Row, Sink
 from elasticrl.reporting.text import printable
 from elasticrl.reporting.text_log import screen_diverted_to
 
@@ -53,6 +54,9 @@ class Dashboard(Sink):
             self._take_screen()
             self._thread.start()
 
+    def evaluated(self, row: Row) -> None:
+        self._rows.append({EVALUATED: row[EVALUATED]})
+
     def close(self) -> None:
         self._hold_on_screen.close()
         self._closing.set()
@@ -69,6 +73,15 @@ class Dashboard(Sink):
             if stream is not None and stream.isatty():
                 catcher = stack.enter_context(LineCatcher(stream, self._lines.append))
                 stack.enter_context(redirect(catcher))
+        if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
+            stack.callback(setattr, sys, "breakpointhook", sys.breakpointhook)
+            sys.breakpointhook = self._give_way_to_debugger
+
+    def _give_way_to_debugger(self) -> None:
+        import pdb
+
+        self.close()
+        pdb.Pdb().set_trace(sys._getframe(1))
 
     def _take_record(self, record: logging.LogRecord) -> None:
         if record.name == progress_lines.log.name:

@@ -72,6 +72,8 @@ class Scene:
         for name, trend in self.trends.items():
             if f"global/{name}" in known:
                 trend.add(known[f"global/{name}"])
+        if STEPS not in row:  # an evaluation's score
+            return
         self._progress.append((row["time"], row[STEPS]))
         while len(self._progress) > 2 and row["time"] - self._progress[1][0] > RATE_SECONDS:
             self._progress.popleft()

@@ -34,6 +34,8 @@ class WandbClient:
         self._defined.update(values)
         self._run.log(values)
 
+    log_late = log
+
     def upload(self, path: str) -> None:
         self._run.log_artifact(path, name=f"checkpoint-{self._run.id}", type="model")
 
@@ -51,14 +53,24 @@ class TensorBoardClient:
 
     def log(self, values: dict[str, float], time: float) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-        from tensorboard.compat.proto.summary_pb2 import Summary
 
-        step = int(values[STEPS])
         if not self._has_begun:
             # Hides what an earlier leader logged beyond the checkpoint that the run resumed from.
             start = SessionLog(status=SessionLog.START)
-            self._writer.add_event(Event(wall_time=time, step=step, session_log=start))
+            self._writer.add_event(
+                Event(wall_time=time, step=int(values[STEPS]), session_log=start)
+            )
             self._has_begun = True
+        self._add(values, int(values[STEPS]), time)
+
+    def log_late(self, values: dict[str, float], time: float) -> None:
+        """At steps that the other curves have passed, and which must hide nothing of them."""
+        self._add({key: x for key, x in values.items() if key != STEPS}, int(values[STEPS]), time)
+
+    def _add(self, values: dict[str, float], step: int, time: float) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
         scalars = [Summary.Value(tag=key, simple_value=value) for key, value in values.items()]
         self._writer.add_event(Event(wall_time=time, step=step, summary=Summary(value=scalars)))
         self._writer.flush()

@@ -13,7 +13,7 @@ from elasticrl.errors import UserError
 from elasticrl.files import CHECKPOINT
 from elasticrl.reporting.config import ReportingConfig
 from elasticrl.reporting.run_directory import RunDirectory
-from elasticrl.reporting.sink import STEPS, Row, Sink
+from elasticrl.reporting.sink import EVALUATED, STEPS, Row, Sink
 from elasticrl.reporting.trackers.relay import Relay
 
 log = logging.getLogger(__name__)
@@ -51,10 +51,15 @@ class Trackers(Sink):
         for destination in self._open.keys() - wanted:
             self._end(destination)
         for destination in wanted:
-            if destination not in self._open:
-                self._open[destination] = self._start(destination)
             values = _numbers(row, PREFIXES[destination.scope])
-            self._open[destination].send("log", values=values, time=row["time"])
+            self._relay(destination).send("log", values=values, time=row["time"])
+
+    def evaluated(self, row: Row) -> None:
+        """Whoever records an evaluation speaks for the group."""
+        values = {STEPS: row[STEPS], EVALUATED: row[EVALUATED]}
+        for destination in self._destinations(row | {"is_leader": True}):
+            if destination.scope == "group":
+                self._relay(destination).send("log_late", values=values, time=row["time"])
 
     def close(self) -> None:
         deadline = time.monotonic() + self._config.tracker_timeout
@@ -87,6 +92,11 @@ class Trackers(Sink):
                 yield Destination(tracker, "group", row["run_id"])
             if is_on and per_peer:
                 yield Destination(tracker, "peer", row["run_id"])
+
+    def _relay(self, destination: Destination) -> Relay:
+        if destination not in self._open:
+            self._open[destination] = self._start(destination)
+        return self._open[destination]
 
     def _start(self, destination: Destination) -> Relay:
         localdir = self._directory.localdir

@@ -1,0 +1,115 @@
+"""Reads a few columns of a peer's `metrics.jsonl`, quickly and in little memory."""
+
+import math
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from elasticrl.errors import UserError
+from elasticrl.reporting.sink import STEPS
+
+#: As a key: where in its file a row begins.
+OFFSET = "offset"
+_JOINED = ("joined_time", "joined_steps")
+#: Lines with these keys tell of an update or an evaluation, and are no log interval.
+_MARKS = ("lineage", "evaluation")
+_BYTES_AT_ONCE = 1 << 19
+
+
+class Moment(NamedTuple):
+    time: float
+    steps: float
+
+
+class Life:
+    """The rows of one peer, from a start to its exit or death. NaN stands for no value."""
+
+    def __init__(self, file: Path, start: Moment) -> None:
+        self.file = file
+        self.start = start
+        self._columns: dict[str, array] = {}
+        self._size = 0
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._columns
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        return np.frombuffer(self._columns[key]) if key in self else np.full(self._size, np.nan)
+
+    def moment(self, index: int) -> Moment:
+        return Moment(self._columns["time"][index], self._columns[STEPS][index])
+
+    def extend(self, columns: dict[str, np.ndarray]) -> None:
+        """A column takes no room until it has a value."""
+        for key, values in columns.items():
+            if key not in self and not np.isnan(values).all():
+                self._columns[key] = array("d", [math.nan]) * self._size
+            if key in self:
+                self._columns[key].frombytes(values.tobytes())
+        self._size += len(columns[STEPS])
+
+
+def read_lives(file: Path, keys: Sequence[str]) -> list[Life]:
+    """A peer that is restarted under its old name goes on in its old file."""
+    lives: list[Life] = []
+    kept = list(dict.fromkeys(["time", STEPS, *keys]))
+    last_steps, last_joined = math.inf, 0.0
+    for chunk in _chunks(file, kept):
+        steps, joined = chunk[STEPS], np.nan_to_num(chunk["joined_time"])
+        begins = (np.diff(steps, prepend=last_steps) < 0) | (
+            np.diff(joined, prepend=last_joined) != 0
+        )
+        last_steps, last_joined = steps[-1], joined[-1]
+        for first, end in pairwise(sorted({0, *np.flatnonzero(begins), len(steps)})):
+            if begins[first]:
+                start = [float(chunk[key][first]) for key in (*_JOINED, "time", STEPS)]
+                lives.append(
+                    Life(file, Moment(*start[2:] if math.isnan(sum(start)) else start[:2]))
+                )
+            lives[-1].extend({key: chunk[key][first:end] for key in kept})
+    return lives
+
+
+def _chunks(file: Path, keys: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
+    """Only the fields that are asked for become Python objects, which is where the time goes."""
+    keys = [key for key in dict.fromkeys([*keys, *_JOINED]) if key not in (OFFSET, *_MARKS)]
+    names = {f"field{index}": key for index, key in enumerate([*keys, *_MARKS])}
+    fields = [(name, Any, None) for name in names]
+    decode = msgspec.json.Decoder(msgspec.defstruct("Line", fields, rename=names, gc=False)).decode
+    unmarked, offset = (None,) * len(_MARKS), 0
+    try:
+        with file.open("rb", buffering=_BYTES_AT_ONCE) as stream:
+            while lines := stream.readlines(_BYTES_AT_ONCE):
+                rows, offsets = [], []
+                for line in lines:
+                    try:
+                        values = msgspec.structs.astuple(decode(line))
+                    except ValueError:  # a torn line
+                        pass
+                    else:
+                        if values[len(keys) :] == unmarked:
+                            rows.append(values)
+                            offsets.append(offset)
+                    offset += len(line)
+                columns = dict(zip(keys, map(_numbers, zip(*rows, strict=True)), strict=False))
+                columns[OFFSET] = np.array(offsets, float)
+                if rows and (whole := ~np.isnan(columns["time"] + columns[STEPS])).any():
+                    yield {key: column[whole] for key, column in columns.items()}
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+
+
+def _numbers(values: tuple[Any, ...]) -> np.ndarray:
+    if values[0] is None and values.count(None) == len(values):
+        return np.full(len(values), np.nan)
+    try:
+        return np.frombuffer(array("d", values))
+    except TypeError:
+        return np.array(
+            [each if isinstance(each, int | float) else np.nan for each in values], float
+        )

@@ -1,0 +1,82 @@
+"""Begins a new run from another run's checkpoint, with its optimizer and its counters."""
+
+import dataclasses
+import logging
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from elasticrl.checkpoint.folder import history_files, read_header, why_unwritten, write_fenced
+from elasticrl.checkpoint.format import (
+    Checkpoint,
+    contents,
+    progress_of,
+    read_checkpoint,
+    serialised,
+)
+from elasticrl.cluster import create_uid
+from elasticrl.config import Config, load_config
+from elasticrl.config.yaml_files import as_written
+from elasticrl.errors import UserError
+from elasticrl.files import CHECKPOINT, replacing
+from elasticrl.saved import config_of
+from elasticrl.training.assembly import assemble
+
+log = logging.getLogger(__name__)
+
+#: In a fork's folder: its settings, as a config that any command takes.
+CONFIG = "config.yaml"
+#: A fork takes these from neither its parent nor the peer that made it.
+_OF_ONE_PEER = ("connect", "advertise_host", "local_name", "localdir")
+
+
+def fork(source: Path, savedir: Path, overrides: Sequence[str]) -> Path:
+    """Returns the fork's config file. A fork that is there already is left as it is."""
+    if any(each.lstrip("+").startswith("savedir=") for each in overrides):
+        raise UserError(f"The fork goes to {savedir}: leave savedir out of the settings.")
+    source = source / CHECKPOINT if (source / CHECKPOINT).is_file() else source
+    file, latest = savedir / CONFIG, savedir / CHECKPOINT
+    if latest.exists() or history_files(savedir):
+        parent = (read_header(latest) or {}).get("learner_state", {}).get("parent") or {}
+        if parent.get("checkpoint") != str(source) or not file.exists():
+            raise UserError(f"{savedir} holds another run. Give the fork a new folder.")
+        log.info("%s was forked at %s steps, and goes on.", savedir, f"{parent['steps']:,}")
+        return file
+
+    checkpoint = read_checkpoint(source)
+    state, progress = checkpoint["learner_state"], progress_of(checkpoint)
+    if "optimizer" not in state:
+        raise UserError(f"{source} has no optimizer. Train with warmstart_from_path={source}.")
+    config = _configured(checkpoint, savedir, overrides)
+    if progress.steps >= config.total_steps:
+        raise UserError(
+            f"{source} has {progress.steps:,} steps, and a fork goes on counting from there. "
+            "Give it a total_steps above that."
+        )
+    replica = assemble(config, (source, checkpoint), torch.device("cpu")).replica
+    parent = {key: getattr(progress, key) for key in ("run_id", "version", "steps")}
+    replica.books.parent = {"checkpoint": str(source)} | parent
+    replica.books.num_previous_leaders = 0
+    own = dataclasses.replace(progress, run_id=create_uid(), lineage=create_uid())
+    flags = config.to_flags()
+    try:
+        savedir.mkdir(parents=True, exist_ok=True)
+        with replacing(file) as stream:
+            stream.write(
+                as_written({k: v for k, v in flags.items() if k not in _OF_ONE_PEER}).encode()
+            )
+        write_fenced(latest, serialised(contents(replica.learner_state(own), flags)), latest.exists)
+    except OSError as error:
+        raise UserError(why_unwritten(savedir, error)) from error
+    log.info("Forked %s at %s steps. Its settings are in %s", source, f"{progress.steps:,}", file)
+    return file
+
+
+def _configured(checkpoint: Checkpoint, savedir: Path, overrides: Sequence[str]) -> Config:
+    inherited = config_of(checkpoint).to_flags() | {"group": savedir.name, "savedir": str(savedir)}
+    with tempfile.TemporaryDirectory() as folder:
+        written = {key: value for key, value in inherited.items() if key not in _OF_ONE_PEER}
+        Path(folder, CONFIG).write_text(as_written(written), encoding="utf-8")
+        return load_config(CONFIG, folder, overrides)
