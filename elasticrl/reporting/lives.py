@@ -1,5 +1,6 @@
 """Reads a few columns of a peer's `metrics.jsonl`, quickly and in little memory."""
 
+import contextlib
 import math
 from array import array
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,9 @@ OFFSET = "offset"
 _JOINED = ("joined_time", "joined_steps")
 #: Lines with these keys tell of an update or an evaluation, and are no log interval.
 _MARKS = ("lineage", "evaluation")
-_BYTES_AT_ONCE = 1 << 19
+#: Seven digits are plenty for these, which every figure reads.
+_COARSE = ("num_peers", "global/SPS")
+_BYTES_AT_ONCE = 1 << 20
 
 
 class Moment(NamedTuple):
@@ -39,7 +42,7 @@ class Life:
         return key in self._columns
 
     def __getitem__(self, key: str) -> np.ndarray:
-        return np.frombuffer(self._columns[key]) if key in self else np.full(self._size, np.nan)
+        return np.asarray(self._columns[key]) if key in self else np.full(self._size, np.nan)
 
     def moment(self, index: int) -> Moment:
         return Moment(self._columns["time"][index], self._columns[STEPS][index])
@@ -48,9 +51,9 @@ class Life:
         """A column takes no room until it has a value."""
         for key, values in columns.items():
             if key not in self and not np.isnan(values).all():
-                self._columns[key] = array("d", [math.nan]) * self._size
-            if key in self:
-                self._columns[key].frombytes(values.tobytes())
+                self._columns[key] = array("f" if key in _COARSE else "d", [math.nan]) * self._size
+            if (column := self._columns.get(key)) is not None:
+                column.frombytes(values.astype(column.typecode, copy=False).tobytes())
         self._size += len(columns[STEPS])
 
 
@@ -77,31 +80,41 @@ def read_lives(file: Path, keys: Sequence[str]) -> list[Life]:
 
 def _chunks(file: Path, keys: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
     """Only the fields that are asked for become Python objects, which is where the time goes."""
-    keys = [key for key in dict.fromkeys([*keys, *_JOINED]) if key not in (OFFSET, *_MARKS)]
-    names = {f"field{index}": key for index, key in enumerate([*keys, *_MARKS])}
-    fields = [(name, Any, None) for name in names]
-    decode = msgspec.json.Decoder(msgspec.defstruct("Line", fields, rename=names, gc=False)).decode
-    unmarked, offset = (None,) * len(_MARKS), 0
+    names = [key for key in dict.fromkeys([*_MARKS, *keys, *_JOINED]) if key != OFFSET]
+    renamed = {f"field{index}": key for index, key in enumerate(names)}
+    fields = [(field, Any, None) for field in renamed]
+    decoder = msgspec.json.Decoder(msgspec.defstruct("Line", fields, rename=renamed, gc=False))
     try:
-        with file.open("rb", buffering=_BYTES_AT_ONCE) as stream:
-            while lines := stream.readlines(_BYTES_AT_ONCE):
-                rows, offsets = [], []
-                for line in lines:
-                    try:
-                        values = msgspec.structs.astuple(decode(line))
-                    except ValueError:  # a torn line
-                        pass
-                    else:
-                        if values[len(keys) :] == unmarked:
-                            rows.append(values)
-                            offsets.append(offset)
-                    offset += len(line)
-                columns = dict(zip(keys, map(_numbers, zip(*rows, strict=True)), strict=False))
-                columns[OFFSET] = np.array(offsets, float)
-                if rows and (whole := ~np.isnan(columns["time"] + columns[STEPS])).any():
-                    yield {key: column[whole] for key, column in columns.items()}
+        with file.open("rb") as stream:
+            while data := stream.read(_BYTES_AT_ONCE) + stream.readline():
+                lines, offsets = _decoded(decoder, data, OFFSET in keys)
+                if not lines:
+                    continue
+                by_field = zip(*map(msgspec.structs.astuple, lines), strict=True)
+                values = dict(zip(names, by_field, strict=True))
+                marks = zip(*(values[mark] for mark in _MARKS), strict=True)
+                is_interval = np.array([each == (None, None) for each in marks])
+                columns = {key: _numbers(each) for key, each in values.items()}
+                if OFFSET in keys:
+                    columns[OFFSET] = np.array(offsets, float) + stream.tell() - len(data)
+                if (kept := is_interval & ~np.isnan(columns["time"] + columns[STEPS])).any():
+                    yield {key: column[kept] for key, column in columns.items()}
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+
+
+def _decoded(decoder: msgspec.json.Decoder, data: bytes, with_offsets: bool) -> tuple[list, list]:
+    """The lines that are whole, and where they begin. All at once, unless one is torn."""
+    if not with_offsets:
+        with contextlib.suppress(ValueError):
+            return decoder.decode_lines(data), []
+    lines, offsets, offset = [], [], 0
+    for line in data.split(b"\n"):
+        with contextlib.suppress(ValueError):
+            lines.append(decoder.decode(line))
+            offsets.append(offset)
+        offset += len(line) + 1
+    return lines, offsets
 
 
 def _numbers(values: tuple[Any, ...]) -> np.ndarray:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 STYLE = {
+    "agg.path.chunksize": 200,  # or a jagged line takes 50 MB to draw
     "axes.grid": True,
     "axes.spines.right": False,
     "axes.spines.top": False,

@@ -147,20 +147,25 @@ discounts, rewards, values = torch.rand(3, 5, 3)
     assert "GPU" in check.wait(0 if torch.cuda.is_available() else 1, timeout=500)
 
 
-def test_monitoring(reader, lab):
-    brief = "total_steps=2e4 log_interval=0.05"
-    reader.shell(f"elasticrl train -cn debug group=appo {brief}").wait()
-    reader.shell(f"elasticrl train -cn debug group=impala algorithm=impala {brief}").wait()
+def test_experiments(reader, lab):
+    small = {"1,2,3,4,5": "1,2", "=20000": "=2000 eval_episodes=2 total_steps=4000"}
+    assert reader.run("elasticrl train", swaps=small).count("Finished") == 4
+    reader.run("elasticrl plot runs")
+    assert "| 0.008 | 2 | 4,096 |" in reader.run("elasticrl table")
     reader.run("elasticrl plot latest")
     reader.run("elasticrl plot runs")
-    assert "solved" in (lab.folder / "both.svg").read_text()
+    assert "adam_learning_rate=0.001" in (lab.folder / "both.svg").read_text()
+    reader.python(0, after="assert len(curves) == 8")
+    assert "Finished: 6,144" in reader.run("elasticrl fork", swaps={"4e5": "6000"})
 
-    reader.run("python -m elasticrl.experiment", brief)
-    reader.python(0, after="assert last_row['global/env_train_steps'] >= 2e4")
+
+def test_monitoring(reader):
+    reader.run("python -m elasticrl.experiment", "total_steps=2e4 log_interval=0.05")
     assert "global/mean_episode_return" in reader.run("tensorboard", "--inspect")
 
 
 def test_recipes(reader):
+    assert "'mission' as text" in reader.run("elasticrl train", swaps={"3e5": "1"})
     assert "Finished" in reader.run("elasticrl train", "total_steps=1 local_peers=1")
     for _ in range(2):
         assert "Score" in reader.run("elasticrl eval", "env.max_episode_steps=20", {"500": "2"})
