@@ -18,6 +18,14 @@ class UserError(RunError):
     exit_status = 2
 
 
+class StorageError(RunError):
+    """The storage has kept failing, in a way that may pass."""
+
+
+class MissingCheckpoint(UserError):
+    """There is no such file."""
+
+
 class DamagedCheckpoint(UserError):
     """The file is there, but its bytes are not a whole checkpoint."""
 

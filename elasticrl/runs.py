@@ -18,7 +18,7 @@ from elasticrl.checkpoint.format import Checkpoint, contents, read_checkpoint
 from elasticrl.config import DEFAULT_CONFIG, Config, load_config
 from elasticrl.config.composing import dotted
 from elasticrl.errors import UserError
-from elasticrl.files import CHECKPOINT, absolute
+from elasticrl.files import CHECKPOINT, absolute, as_path
 from elasticrl.models.contract import Model
 from elasticrl.registry import UNIMPORTABLE
 from elasticrl.reporting.grid import (
@@ -144,7 +144,7 @@ def train(
     if not assemblies:
         return _finished_run(config)
     config, task, replica = assemblies[-1]
-    run = Run(Path(config.savedir), config)
+    run = Run(as_path(config.savedir), config)
     run.agent = Agent(config, task, replica.runner.model.cpu().eval())
     return run
 
@@ -155,7 +155,7 @@ def load_run(savedir: PathLike, **settings: Any) -> Run:
     Only `agent` and `model` need the environment and the model's class, so pass those that cannot
     be imported, such as lambdas.
     """
-    folder = absolute(os.fspath(savedir))
+    folder = absolute(savedir)
     checkpoint = _description(folder)
     config = config_of(checkpoint, changes=settings)
     for key in checkpoint["flags"].keys() - vars(config).keys():
@@ -166,7 +166,7 @@ def load_run(savedir: PathLike, **settings: Any) -> Run:
 
 def load_runs(folder: PathLike, **settings: Any) -> Runs:
     """Every run in or below a folder, in order of their paths. `settings` are as `load_run`'s."""
-    root = absolute(os.fspath(folder))
+    root = absolute(folder)
     if not (savedirs := find_runs(root)):
         raise UserError(f"There is no run in or below {root}.")
     return Runs(load_run(savedir, **settings) for savedir in savedirs)
@@ -197,7 +197,7 @@ def _configured(recipe: PathLike | None, settings: Mapping[str, Any]) -> Config:
 
 def _finished_run(config: Config) -> Run:
     """A loop over settings that forgot to change the folder must not get one run many times."""
-    savedir = Path(config.savedir)
+    savedir = as_path(config.savedir)
     header = read_header(savedir / CHECKPOINT) or read_checkpoint(savedir)
     saved = config_of(header, given=config.given)
     advice = "Give this one its own group or savedir, or call load_run."

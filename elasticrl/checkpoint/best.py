@@ -4,13 +4,17 @@ import logging
 import math
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from elasticrl.checkpoint.config import EVAL_RETURN
-from elasticrl.checkpoint.folder import read_header, why_unwritten, write_fenced
+from elasticrl.checkpoint.fencing import write_fenced
+from elasticrl.checkpoint.folder import read_header, why_unwritten
 from elasticrl.checkpoint.format import Checkpoint, read_checkpoint, serialised
-from elasticrl.errors import suggestion
+from elasticrl.checkpoint.writer import Writer
+from elasticrl.errors import StorageError, suggestion
+from elasticrl.files import Spool
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +36,12 @@ class BestFiles:
         self._warned = False
 
     def offer(
-        self, row: Mapping[str, Any], make: Callable[[], Checkpoint], *, is_last: bool = False
+        self,
+        row: Mapping[str, Any],
+        make: Callable[[], Checkpoint],
+        writer: Writer,
+        *,
+        is_last: bool = False,
     ) -> None:
         """With a short log interval, some rows are passed over to keep the cost down."""
         began = time.monotonic()
@@ -40,13 +49,16 @@ class BestFiles:
             return
         self._warn_once_if_unknown(row)
         for name, metric in self._metrics.items():
-            if (score := row.get(f"global/{metric}")) is not None:
-                self._save_if_better(name, score, make)
+            if (score := row.get(f"global/{metric}")) is not None and score > self._bests[name]:
+                writer.submit(
+                    name, partial(self._write, name, score, self._take(name, score, make()))
+                )
         self._next_offer = began + (time.monotonic() - began) / MOST_TIME_FOR_BEST_FILES
 
     def offer_evaluated(self, snapshot: Path, score: float) -> None:
-        if self._metrics[BEST] == EVAL_RETURN:
-            self._save_if_better(BEST, score, lambda: read_checkpoint(snapshot))
+        """Not for the training loop, since it waits for the storage."""
+        if self._metrics[BEST] == EVAL_RETURN and score > self._bests[BEST]:
+            self._write(BEST, score, self._take(BEST, score, read_checkpoint(snapshot)))
 
     def _warn_once_if_unknown(self, row: Mapping[str, Any]) -> None:
         """Not an error, since a statistic from an environment's `info` may appear later."""
@@ -58,21 +70,24 @@ class BestFiles:
             )
             self._warned = True
 
-    def _save_if_better(self, name: str, score: float, make: Callable[[], Checkpoint]) -> None:
-        path, metric = self._savedir / name, self._metrics[name]
+    def _take(self, name: str, score: float, checkpoint: Checkpoint) -> Spool:
+        self._bests[name] = score
+        checkpoint["learner_state"]["best"] = {self._metrics[name]: score}
+        return serialised(checkpoint)
+
+    def _write(self, name: str, score: float, data: Spool) -> None:
+        path = self._savedir / name
 
         def is_superseded() -> bool:
             header = read_header(path)
-            record = header["learner_state"].get("best", {}) if header else {}
-            return bool(record.get(metric, -math.inf) >= score)
+            records = header["learner_state"].get("best", {}) if header else {}
+            record = records.get(self._metrics[name], -math.inf)
+            self._bests[name] = max(self._bests[name], record)
+            return bool(record >= score)
 
-        if score <= self._bests[name]:
-            return
         try:
             if not is_superseded():
-                checkpoint = make()
-                checkpoint["learner_state"]["best"] = {metric: score}
-                write_fenced(path, serialised(checkpoint), is_superseded)
-            self._bests[name] = score
-        except OSError as error:
+                write_fenced(path, data, is_superseded)
+        except (OSError, StorageError) as error:
+            self._bests[name] = -math.inf
             log.error("%s", why_unwritten(self._savedir, error))

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -60,10 +59,12 @@ def _from_pairs(value: dict[str, Any]) -> dict:
 
 
 def exported_folder(path: Path) -> Path | None:
-    if path.name in (EXPORTED_WEIGHTS, EXPORTED_CONFIG) and os.path.isfile(path):
+    if path.name in (EXPORTED_WEIGHTS, EXPORTED_CONFIG) and path.is_file():
         return path.parent
-    has_export = any(os.path.exists(path / name) for name in (EXPORTED_WEIGHTS, EXPORTED_CONFIG))
-    return path if has_export and not os.path.exists(path / CHECKPOINT) else None
+    has_export = path.is_dir() and any(
+        (path / name).exists() for name in (EXPORTED_WEIGHTS, EXPORTED_CONFIG)
+    )
+    return path if has_export and not (path / CHECKPOINT).exists() else None
 
 
 def read_exported(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:

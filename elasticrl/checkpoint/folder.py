@@ -1,63 +1,68 @@
-"""A run's checkpoint files. Saved progress never goes back, whoever writes and whenever."""
+"""A run's checkpoint files: which there are, and which of them a peer resumes from."""
 
 import contextlib
 import logging
-import os
-import random
 import re
 import time
-import uuid
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from elasticrl.checkpoint.format import Checkpoint, position, read_checkpoint
-from elasticrl.errors import DamagedCheckpoint, UserError
-from elasticrl.files import CHECKPOINT
+from elasticrl.checkpoint.fencing import write_fenced as write_fenced
+from elasticrl.checkpoint.format import Checkpoint, position, progress_of, read_checkpoint
+from elasticrl.checkpoint.retrying import cause_of, patiently
+from elasticrl.errors import DamagedCheckpoint, MissingCheckpoint, StorageError, UserError
+from elasticrl.files import CHECKPOINT, entries, is_url
 
 log = logging.getLogger(__name__)
 
-MOST_ATTEMPTS = 8
+_HISTORY = r"checkpoint_v(\d+)\.tar"
 
 
 def history_files(savedir: Path) -> list[Path]:
     """Oldest first."""
-    matches = (re.fullmatch(r"checkpoint_v(\d+)\.tar", path.name) for path in savedir.glob("*"))
-    return [savedir / m[0] for m in sorted(filter(None, matches), key=lambda m: int(m[1]))]
+    return sorted(_named(savedir, _HISTORY), key=lambda path: int(path.stem.partition("_v")[2]))
+
+
+def prune_history(savedir: Path, keep: int) -> None:
+    for old in (*history_files(savedir)[:-keep], *_named(savedir, rf"{_HISTORY}\.tmp\..*")):
+        patiently(partial(old.unlink, missing_ok=True), f"delete {old}")
 
 
 def read_header(path: Path) -> Checkpoint | None:
-    """The file without its tensors; None if it is missing or damaged."""
+    """The file without its tensors; None if it is missing or damaged. An I/O error is neither."""
     try:
-        return read_checkpoint(path, header_only=True) if path.exists() else None
-    except DamagedCheckpoint:
+        return read_checkpoint(path, header_only=True)
+    except (MissingCheckpoint, DamagedCheckpoint):
         return None
 
 
 def load_newest(savedir: Path) -> tuple[Path, Checkpoint] | None:
     """The newest checkpoint that is whole; None if the run has never saved one."""
     latest = savedir / CHECKPOINT
-    damage, damaged_inode = "", None
-    if latest.exists():
-        inode = latest.stat().st_ino
+    damage, damaged = "", None
+    for _ in range(2):  # a failing disk may also give wrong bytes once
         try:
+            damaged = patiently(partial(_identity, latest), f"read {latest}")
             return latest, read_checkpoint(latest)
+        except (FileNotFoundError, NotADirectoryError, MissingCheckpoint):
+            damage = ""
         except DamagedCheckpoint as error:
-            damage, damaged_inode = f"{error} ", inode
+            damage = f"{error} "
 
-    others = [*history_files(savedir), *savedir.glob("best_*checkpoint.tar")]
+    others = _named(savedir, rf"{_HISTORY}|best_.*checkpoint\.tar")
     headers = {path: header for path in others if (header := read_header(path))}
     for path in sorted(headers, key=lambda path: position(headers[path]), reverse=True):
         try:
             checkpoint = read_checkpoint(path)
-        except DamagedCheckpoint as error:
+        except (MissingCheckpoint, DamagedCheckpoint) as error:
             log.warning("%s", error)
             continue
-        if damaged_inode is not None:
+        if damage:
             log.warning("%sIt is set aside, and %s is used instead.", damage, path.name)
-            _set_aside(latest, damaged_inode)
+            _set_aside(latest, damaged)
         return path, checkpoint
 
-    if damage or others or any(savedir.glob(f"{CHECKPOINT}.damaged*")):
+    if damage or others or _named(savedir, rf"{CHECKPOINT}\.damaged.*"):
         raise UserError(
             f"{damage}No checkpoint in {savedir} is whole, and nothing was changed. "
             "Restore one, or choose another savedir to start afresh."
@@ -65,55 +70,36 @@ def load_newest(savedir: Path) -> tuple[Path, Checkpoint] | None:
     return None
 
 
-def write_fenced(path: Path, data: bytes | memoryview, is_superseded: Callable[[], bool]) -> bool:
-    """Replace `path` atomically unless the file there supersedes `data`. Returns whether it did.
-
-    Before looking, a writer deletes all other writers' temporary files. So one that looked and
-    then froze cannot rename its stale file later: it finds the file gone, and has to look again.
-    """
-    for attempt in range(MOST_ATTEMPTS):
-        temporary = path.with_name(f"{path.name}.tmp.{uuid.uuid4().hex}")
-        try:
-            with temporary.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            for other in path.parent.glob(f"{path.name}.tmp.*"):
-                if other != temporary:
-                    other.unlink(missing_ok=True)
-            if is_superseded():
-                return False
-            with contextlib.suppress(FileNotFoundError):
-                temporary.replace(path)
-                _sync_folder(path.parent)
-                return True
-        finally:
-            temporary.unlink(missing_ok=True)
-        # Two live writers may have deleted each other's files: let one of them get ahead.
-        time.sleep(random.SystemRandom().uniform(0, 0.05 * 2**attempt))
-        if is_superseded():
-            return False
-    raise TimeoutError(f"other writers kept interrupting, {MOST_ATTEMPTS} times")
+def set_run_aside(savedir: Path, run_id: str) -> None:
+    """Its checkpoints keep their names, with `.displaced-` and its id after them."""
+    for path in _named(savedir, r".*checkpoint.*\.tar"):
+        if (header := read_header(path)) and progress_of(header).run_id == run_id:
+            with contextlib.suppress(FileNotFoundError):  # another peer has done it
+                aside = path.with_name(f"{path.name}.displaced-{run_id}")
+                patiently(partial(path.rename, aside), f"rename {path}")
 
 
-def why_unwritten(savedir: Path, error: OSError) -> str:
+def why_unwritten(savedir: Path, error: OSError | StorageError) -> str:
+    if isinstance(error, StorageError):
+        return str(error)
     return (
-        f"Cannot write a checkpoint in {savedir}: {error.strerror or error}. "
-        "Those already there are intact. Free some space, or choose another savedir."
+        f"Cannot write a checkpoint in {savedir}: {cause_of(error)}. "
+        "Free some space, or choose another savedir."
     )
 
 
-def _set_aside(path: Path, inode: int) -> None:
+def _named(savedir: Path, pattern: str) -> list[Path]:
+    found = patiently(partial(entries, savedir), f"list {savedir}")
+    return [path for path in found if re.fullmatch(pattern, path.name)]
+
+
+def _identity(path: Path) -> object:
+    """It changes when the file is replaced."""
+    return path.fs.ukey(path.path) if is_url(path) else path.stat().st_ino  # type: ignore[attr-defined]
+
+
+def _set_aside(path: Path, identity: object) -> None:
     # Another peer may have done this already, and the leader may have written a good one since.
     with contextlib.suppress(FileNotFoundError):
-        if path.stat().st_ino == inode:
+        if _identity(path) == identity:
             path.rename(path.with_name(f"{path.name}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"))
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # some network file systems refuse this
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

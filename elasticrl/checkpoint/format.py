@@ -6,20 +6,26 @@ import os
 import pickle
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeVar
 
 import torch
 import xxhash
 from torch import Tensor, nn
 
 from elasticrl.checkpoint.exported import exported_folder, read_exported
+from elasticrl.checkpoint.retrying import cause_of, patiently
 from elasticrl.cluster.progress import Progress
-from elasticrl.errors import DamagedCheckpoint, UserError
-from elasticrl.files import CHECKPOINT
+from elasticrl.errors import DamagedCheckpoint, MissingCheckpoint, UserError
+from elasticrl.files import CHECKPOINT, Spool, as_path, is_url
+from elasticrl.nest import leaves
+
+T = TypeVar("T")
 
 FORMAT = 1
+_BLOCK_BYTES = 4 << 20
 Checkpoint = dict[str, Any]
 _MAPPINGS = ("model", "optimizer", "progress", "global_stats", "addons")
 
@@ -42,19 +48,67 @@ def read_checkpoint(path: str | os.PathLike[str], *, header_only: bool = False) 
     An exported folder gives a `learner_state` with no optimizer. With `header_only`, a
     checkpoint file's tensors are neither read nor verified.
     """
-    path = Path(path).expanduser()
+    path = as_path(path)
+    try:
+        return patiently(lambda: _read(path, header_only), f"read {path}")
+    except OSError as error:
+        kind = UserError if isinstance(error, PermissionError) else MissingCheckpoint
+        cause = "No such file" if isinstance(error, FileNotFoundError) else cause_of(error)
+        raise kind(f"Cannot read {error.filename or path}: {cause}. Check the path.") from error
+
+
+class _Watched(io.RawIOBase):
+    """Remembers a failed read, which zipfile and torch would report as a damaged file."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.failure: Exception | None = None
+        self._file = file
+
+    def read(self, size: int = -1) -> bytes:
+        return self._watch(self._file.read, size)
+
+    def readinto(self, buffer: Any) -> int:
+        return self._watch(self._file.readinto, buffer)  # type: ignore[attr-defined]
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if offset < 0:  # a damaged file may lead before its start, which is no I/O error
+            offset, whence = max(0, self._watch(self._file.seek, 0, whence) + offset), 0
+        return self._watch(self._file.seek, min(offset, 1 << 40), whence)
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def _watch(self, call: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return call(*arguments)
+        except Exception as error:
+            self.failure = error
+            raise
+
+
+def _read(path: Path, header_only: bool) -> Checkpoint:
     if folder := exported_folder(path):
         return _in_current_layout(contents(*read_exported(folder)), folder)
-    if os.path.isdir(path):
+    if path.is_dir():
         path /= CHECKPOINT
+    # One descriptor for both reads, as the leader may replace the file at any time.
+    with path.open("rb", **{"block_size": _BLOCK_BYTES} if is_url(path) else {}) as file:  # type: ignore[call-overload]
+        watched = _Watched(file)
+        try:
+            return _in_current_layout(_parsed(watched, path, header_only), path)
+        finally:
+            if watched.failure:
+                raise watched.failure
+
+
+def _parsed(file: Any, path: Path, header_only: bool) -> Any:
     try:
-        # One descriptor for both reads, as the leader may replace the file at any time.
-        with path.open("rb") as file:
-            _verify(zipfile.ZipFile(file), header_only)
-            file.seek(0)
-            loaded = torch.load(file, "meta" if header_only else "cpu", weights_only=True)
-    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        _verify(zipfile.ZipFile(file), header_only)
+        file.seek(0)
+        return torch.load(file, "meta" if header_only else "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise DamagedCheckpoint(
             f"{path} is damaged, or holds objects other than tensors and plain data, "
@@ -63,14 +117,15 @@ def read_checkpoint(path: str | os.PathLike[str], *, header_only: bool = False) 
     except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, ValueError) as error:
         cause = str(error).partition("\n")[0][:120]
         raise DamagedCheckpoint(f"{path} is damaged or not a checkpoint ({cause}).") from error
-    return _in_current_layout(loaded, path)
 
 
 def _verify(archive: zipfile.ZipFile, header_only: bool) -> None:
     """torch never looks at the checksums, but reading a part through zipfile does."""
     for part in archive.infolist():
         if part.filename.endswith(".pkl") or not header_only:
-            archive.read(part)
+            with archive.open(part) as stream:
+                while stream.read(_BLOCK_BYTES):
+                    pass
 
 
 def _in_current_layout(loaded: Any, path: Path) -> Checkpoint:
@@ -118,11 +173,10 @@ def contents(learner_state: dict[str, Any], flags: dict[str, Any]) -> Checkpoint
     return {"format": FORMAT, "learner_state": learner_state, "flags": flags}
 
 
-def serialised(checkpoint: Checkpoint) -> memoryview:
-    """Into memory first, since torch reports a full disk as an assertion in its zip writer."""
-    buffer = io.BytesIO()
-    torch.save(checkpoint, buffer)
-    return buffer.getbuffer()
+def serialised(checkpoint: Checkpoint) -> Spool:
+    """A copy that later updates leave alone, and that another thread can write out."""
+    size = sum(getattr(leaf, "nbytes", 0) for leaf in leaves(checkpoint["learner_state"]))
+    return Spool.of(partial(torch.save, checkpoint), size)
 
 
 def progress_of(checkpoint: Checkpoint) -> Progress:

@@ -23,6 +23,7 @@ COMMANDS = MappingProxyType(
         "train": "train on this machine",
         "broker": "introduce peers to one another",
         "status": "list a broker's groups and peers",
+        "doctor": "check this node's network, storage and GPU",
         "plot": "draw learning curves and throughput",
         "table": "give the final scores of groups of runs, over their seeds",
         "fork": "start a new run from a checkpoint, with its optimizer and counters",

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 
 from elasticrl.signals import StopRequest, ignore_leave_signals
+from elasticrl.slurm.crashes import go_on_in_a_child
 from elasticrl.slurm.requeue import run_requeueably
 from elasticrl.supervisor.child import SUPERVISED, UNFINISHED
 
@@ -19,6 +20,13 @@ def run_until_stopped(work: Callable[[StopRequest], bool]) -> bool:
         return work(stop) if _is_supervised() else run_requeueably(lambda: work(stop), stop)
     finally:
         ignore_leave_signals()
+
+
+def run_to_exit(work: Callable[[StopRequest], bool]) -> int:
+    """`run_until_stopped`, as all that this process does. A crash requeues its job too."""
+    if not _is_supervised():
+        go_on_in_a_child()
+    return exit_status(run_until_stopped(work))
 
 
 def exit_status(finished: bool) -> int:

@@ -9,7 +9,6 @@ import signal
 import sys
 import zlib
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import hydra
@@ -26,6 +25,7 @@ from elasticrl.config.limits import check_override
 from elasticrl.config.loading import NAMING_KEYS
 from elasticrl.config.overrides import quoted
 from elasticrl.errors import UserError
+from elasticrl.files import on_disk
 from elasticrl.signals import LEAVE_SIGNALS
 
 #: Of a job's name, which is also a folder's and part of a group's.
@@ -44,7 +44,7 @@ def run_all(args: argparse.Namespace, train: Train) -> int:
     # A swept component may be what declares another key.
     named = [f"{key}={values[0]}" for key, values in sweeps.items() if key in NAMING_KEYS]
     unswept = config_from(base, *named)
-    folder = Path(unswept.savedir, "multirun")
+    folder = on_disk(unswept.savedir) / "multirun"
     jobs = _jobs(base, sweeps, unswept.savedir)
     ours = [
         f"hydra.sweep.dir={quoted(str(folder))}",
@@ -119,7 +119,7 @@ def _jobs(
         jobs[_for_hydra(name)] = own = list(picks)
         # Jobs that connect to a broker are peers of one run. Others would resume each other's.
         if not config.connect and (config.savedir == unswept or savedirs[config.savedir] > 1):
-            own.append(literal("savedir", str(Path(config.savedir, name))))
+            own.append(literal("savedir", f"{config.savedir}/{name}"))
             own.append(literal("group", f"{config.group}-{name}"))
     return jobs
 

@@ -6,7 +6,7 @@ import functools
 import gc
 from collections.abc import Iterator
 
-from elasticrl.cli.lifetime import Train, exit_status, run_until_stopped
+from elasticrl.cli.lifetime import Train, run_to_exit
 from elasticrl.cli.settings import add_config_arguments, config_from
 from elasticrl.signals import StopRequest
 
@@ -73,4 +73,4 @@ def run(args: argparse.Namespace, train: Train = train) -> int:
         from elasticrl.cli.multirun import run_all
 
         return run_all(args, train)
-    return exit_status(run_until_stopped(functools.partial(train, args)))
+    return run_to_exit(functools.partial(train, args))

@@ -6,13 +6,13 @@ Settings are written key=value; any option that is not listed here goes to sbatc
 
 import argparse
 import sys
-from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from elasticrl.cli.pinning import literal, peer_arguments, shared_names
 from elasticrl.cli.settings import add_config_file_arguments, config_from
 from elasticrl.errors import UserError
+from elasticrl.files import on_disk
 
 if TYPE_CHECKING:
     from elasticrl.config import Config
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     from elasticrl.slurm.options import separate
 
     given = [(name, getattr(args, name)) for name in _RESOURCES]
-    passed, args.overrides = separate(args.passed_through)
+    passed, args.overrides = separate(args.passed_through, _keys(args))
     options = [f"--{name}={value}" for name, value in given if value is not None] + passed
     config = config_from(args)
     if config.connect and (args.broker_option or not args.peers):
@@ -93,6 +93,14 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _keys(args: argparse.Namespace) -> list[str]:
+    """With those of the components that the command line names."""
+    from elasticrl.config.loading import NAMING_KEYS, load_config
+
+    naming = [word for word in args.passed_through if word.partition("=")[0] in NAMING_KEYS]
+    return [*load_config(args.config_name, args.config_path, naming, checked=False).to_flags()]
+
+
 def _peers(args: argparse.Namespace, config: "Config", options: list[str]) -> "Script":
     from elasticrl.slurm.records import Records
     from elasticrl.slurm.scripts import peers_script
@@ -102,7 +110,7 @@ def _peers(args: argparse.Namespace, config: "Config", options: list[str]) -> "S
             f"All {args.peers} peers would have the same {shared[0]}. "
             "Leave it out, or put ${uid:} in it."
         )
-    savedir, arguments = Path(config.savedir), peer_arguments(args, config)
+    savedir, arguments = on_disk(config.savedir), peer_arguments(args, config)
     if not config.connect:
         arguments.append(literal("connect", f"@{Records(savedir).address}"))
     return peers_script(f"{config.project}/{config.group}", savedir, args.peers, options, arguments)
@@ -121,24 +129,30 @@ def _broker(args: argparse.Namespace, config: "Config", options: list[str]) -> "
     if any(option.startswith(("--partition=", "-p")) for option in own):  # its limit may be lower
         inherited = [option for option in inherited if not option.startswith("--time=")]
     name = f"{config.project}/{config.group}"
-    return broker_script(name, Path(config.savedir), args.broker_listen, [*inherited, *own])
+    return broker_script(name, on_disk(config.savedir), args.broker_listen, [*inherited, *own])
 
 
 def _submit(
     args: argparse.Namespace, config: "Config", peers: "Script | None", broker: "Script | None"
 ) -> None:
     from elasticrl.cluster.net.signing import load_token
+    from elasticrl.config.loading import find_config_file
     from elasticrl.slurm import submission
+    from elasticrl.slurm.code import SUBMITTED_CODE, record_code
     from elasticrl.slurm.records import Records
 
     submission.require_sbatch()
     load_token()  # made here if it is new, and not by many nodes at once
     if config.connect and not args.no_checks:
         submission.check_broker(config.connect)
-    savedir = Path(config.savedir)
+    savedir = on_disk(config.savedir)
     submission.prepare_savedir(savedir)
     submission.warn_unless_shared(savedir)
     records = Records(savedir)
+    if peers:
+        file = find_config_file(args.config_name, args.config_path)
+        record = record_code(records.folder, file, config.env.name.rpartition(":")[0])
+        peers = peers._replace(variables={SUBMITTED_CODE: str(record)})
     jobs = submission.submit_run(records, peers, broker)
     for job in jobs:
         submission.warn_if_unstartable(job)

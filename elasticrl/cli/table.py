@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from elasticrl.errors import UserError
+from elasticrl.files import as_path
 
 EXAMPLES = """examples:
   elasticrl table runs/elasticrl/cartpole
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     from elasticrl.reporting.scores import score_groups
 
     savedirs: dict[Path, Path] = {}
-    for folder in (Path(each).expanduser() for each in args.folders):
+    for folder in map(as_path, args.folders):
         if not (found := find_runs(folder)):
             raise UserError(f"There is no run in or below {folder}.")
         savedirs |= {each.resolve(): each for each in found}

@@ -11,6 +11,7 @@ from elasticrl.cli import peer
 from elasticrl.cli.pinning import literal, peer_arguments, shared_names
 from elasticrl.cli.settings import config_from
 from elasticrl.errors import UserError
+from elasticrl.files import on_disk
 from elasticrl.machine import memory_limit
 from elasticrl.signals import StopRequest
 from elasticrl.supervisor.child import Child
@@ -68,7 +69,8 @@ def _supervise(
     if not config.connect:
         if (needed := config.min_peers) > len(shares):
             raise UserError(f"min_peers={needed} would wait for ever with --peers {len(shares)}.")
-        announcement = _fresh_announcement(Path(config.savedir))
+        _refuse_a_folder_in_use(config)
+        announcement = _fresh_announcement(on_disk(config.savedir))
         arguments.append(literal("connect", f"@{announcement}"))
         listen = ["127.0.0.1:0", f"--announce={announcement}"]
         broker = Child("broker", ["-m", "elasticrl.broker", *listen], at_first=["--first"])
@@ -81,6 +83,13 @@ def _supervise(
 
         # The first peer to finish ends the others, and one of those may have been evaluating.
         return finish_evaluations(config, stop)
+
+
+def _refuse_a_folder_in_use(config: "Config") -> None:
+    """Before the other run's broker loses its announcement."""
+    from elasticrl.training.tenancy import Tenancy
+
+    Tenancy(config).close()
 
 
 def _fresh_announcement(savedir: Path) -> Path:

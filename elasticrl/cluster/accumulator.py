@@ -13,6 +13,7 @@ from elasticrl.cluster.averaging.averager import Averager
 from elasticrl.cluster.averaging.contributor import Contributor
 from elasticrl.cluster.averaging.gradients import Gradients
 from elasticrl.cluster.averaging.inbox import Delivery, Snapshot
+from elasticrl.cluster.averaging.provisional import Provisional
 from elasticrl.cluster.averaging.rounds import Rules
 from elasticrl.cluster.averaging.weights import Weights
 from elasticrl.cluster.config import ClusterConfig
@@ -72,7 +73,8 @@ class Accumulator:
         ClusterConfig.check(config)
         if self._owns_group:
             self._group.configure(config)
-        keys = ("virtual_batch_size", "virtual_batch_exact", "max_gradient_lag")
+        keys = ("virtual_batch_size", "virtual_batch_exact", "max_gradient_lag", "gradient_dtype")
+        self._gradients.is_halved = config.gradient_dtype == "bfloat16"
         self.set_settings({key: getattr(config, key) for key in keys})
         self._averager.own_rules = Rules(
             config.virtual_batch_size,
@@ -113,6 +115,13 @@ class Accumulator:
             self._inbox.applied = self._inbox.head = progress
         self._auditor.weights_changed()
 
+    def set_provisional(self, seconds: float) -> None:
+        """For this long after its first update, the run gives way to one that is not provisional.
+
+        Peers then take the other run's state, where otherwise two runs never merge.
+        """
+        self._averager.provisional = Provisional(seconds)
+
     def set_model_version(self, version: int) -> None:
         if version != self.model_version():
             self.set_progress(dataclasses.replace(self.progress(), version=version, lineage=""))
@@ -128,6 +137,8 @@ class Accumulator:
         """Take in what has arrived: a state, or one update. Raises the background's errors."""
         self._shared.news.clear()
         self._group.poll()
+        if not self._has_new_state:
+            self._state = None  # it has been taken, and is as large as the optimizer's
         self._contributor.abandon()
         if self._delivery is not None:
             return
@@ -194,7 +205,10 @@ class Accumulator:
         return self._has_new_state
 
     def state(self) -> Any:
-        """What came with the new parameters, with its tensors on the CPU. Clears the flag."""
+        """What came with the new parameters, until the next `update()`. Clears the flag.
+
+        Its tensors are on the CPU, but for any checksum tensors: those are this peer's own,
+        overwritten."""
         self._has_new_state = False
         return self._state
 
@@ -268,6 +282,9 @@ class Accumulator:
                 return
             delivery = self._inbox.queue.popleft()
             self._inbox.applied = delivery.progress
+        if delivery.parked is not None:
+            flat = self._gradients.fetch(delivery.parked)
+            delivery = delivery._replace(grads=flat.views, flat=flat, parked=None)
         self._gradients.give(delivery.grads)
         self._delivery, self._last_update = delivery, delivery.update
         self._auditor.weights_changed()

@@ -1,16 +1,22 @@
 """HOST:PORT addresses, and which of this machine's to give to other peers."""
 
 import contextlib
+import errno
 import ipaddress
 import os
+import random
 import re
 import socket
+from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
 from elasticrl.errors import UserError
 
+T = TypeVar("T")
 Address = tuple[str, int]
 
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+(?:%\w+)?)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]+)")
@@ -73,3 +79,55 @@ def reachable_host(route: str, broker_is_public: bool) -> str:
             named = {info[4][0] for info in socket.getaddrinfo(socket.gethostname(), None, family)}
             outward.sort(key=lambda host: host not in named)
     return outward[0] if outward else route
+
+
+def parse_ports(text: str | None) -> range:
+    """With none, the one port 0, for which the kernel picks."""
+    if text is None:
+        return range(1)
+    match = re.fullmatch(r"\s*(\d+)\s*(?:[-:]\s*(\d+)\s*)?", str(text))
+    low, high = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not 0 < low <= high <= 65535:
+        raise UserError(f"ports must be a range such as 50000-50099, not '{text}'.")
+    return range(low, high + 1)
+
+
+def on_free_port(bind: Callable[[int], T], ports: range) -> T:
+    """From a random one on, so that peers which start together do not queue for the same."""
+    first = random.SystemRandom().randrange(len(ports))
+    for port in chain(ports[first:], ports[:first]):
+        try:
+            return bind(port)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or not port:
+                raise
+    raise UserError(
+        f"Every port in ports={ports[0]}-{ports[-1]} is in use. Allow one for each peer."
+    )
+
+
+def advertised_host(choice: str | None, by_route: str) -> str:
+    """`choice` is `advertise_host`, and `by_route` the address that is used without one."""
+    variable = os.environ.get("GLOO_SOCKET_IFNAME")
+    if not (choice or variable):
+        return by_route
+    interfaces = {
+        name: [e.address for e in found if e.family in (socket.AF_INET, socket.AF_INET6)]
+        for name, found in psutil.net_if_addrs().items()
+    }
+    if choice and "/" in choice:
+        try:
+            subnet = ipaddress.ip_network(choice, strict=False)
+        except ValueError as error:
+            raise UserError(f"advertise_host is not a subnet: {error}.") from None
+        hosts = [h for h in chain(*interfaces.values()) if ipaddress.ip_address(h) in subnet]
+    elif choice and choice not in interfaces:
+        return choice
+    else:
+        names = str(choice or variable).split(",")
+        hosts = [host for name in names for host in interfaces.get(name.strip(), ())]
+    if usable := [host for host in hosts if "%" not in host]:  # the others are link-local
+        return min(usable, key=lambda host: family_of(host) != family_of(by_route))
+    has = ", ".join(f"{name} ({' '.join(hosts)})" for name, hosts in interfaces.items() if hosts)
+    setting = f"advertise_host={choice}" if choice else f"GLOO_SOCKET_IFNAME={variable}"
+    raise UserError(f"{setting} fits no address of this machine, which has: {has}.")

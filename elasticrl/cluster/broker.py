@@ -1,15 +1,17 @@
 """The broker: a directory that introduces peers to each other, and holds no training state."""
 
 import atexit
+import contextlib
 import errno
 import threading
 import time
+from functools import partial
 
-from elasticrl.cluster.address import format_address, is_wildcard, parse_address
+from elasticrl.cluster.address import Address, format_address, is_wildcard, parse_address
 from elasticrl.cluster.directory import GREETING_KEY, Directory, Greeting
 from elasticrl.cluster.net.signing import Signer, load_token
 from elasticrl.cluster.net.threads import spawn
-from elasticrl.cluster.net.transport import Store
+from elasticrl.cluster.net.transport import LinkError, Store, probe
 from elasticrl.errors import UserError
 
 _TICK = 0.1
@@ -82,6 +84,8 @@ class Broker:
                 now = time.monotonic()
                 clock, then = clock + min(now - then, 3 * _TICK), now
                 directory.post(GREETING_KEY, Greeting(clock, clock >= settles_at, public))
+                for address in directory.take_call():
+                    spawn("call", partial(_call, address))
                 if clock - swept >= _SWEEP_INTERVAL:
                     swept = clock
                     directory.sweep(clock, _FORGET_AFTER)
@@ -89,3 +93,8 @@ class Broker:
             self._error = error
         finally:
             store.close()
+
+
+def _call(address: Address) -> None:
+    with contextlib.suppress(LinkError):
+        probe(address, 2.0)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from elasticrl.cluster.address import parse_address
+from elasticrl.cluster.address import parse_address, parse_ports
 from elasticrl.errors import UserError, require_positive
 from elasticrl.settings import LOCAL, setting
 
@@ -29,9 +29,13 @@ class ClusterConfig:
     max_gradient_lag: int = setting(2, agree=True)
     #: Hold training while the group has fewer peers than this.
     min_peers: int = 1
-    #: The address of this machine that other peers connect to. By default, the one that
-    #: leads to the broker.
+    #: Where other peers connect to this one: an address, an interface such as `ib0`, or a subnet
+    #: such as `10.1.0.0/16`. By default `GLOO_SOCKET_IFNAME`, or else the way to the broker.
     advertise_host: str | None = None
+    #: `LOW-HIGH`: the ports that this peer's own sockets may listen on. Gloo's cannot be confined.
+    ports: str | None = None
+    #: How gradients travel: `float32`, as they are, or `bfloat16`, which halves the traffic.
+    gradient_dtype: str = setting("float32", agree=True)
     #: Updates after which a peer whose arithmetic differs from the leader's (a GPU among CPUs)
     #: takes the leader's state again.
     resync_interval: int = 100
@@ -46,6 +50,9 @@ class ClusterConfig:
             raise UserError(
                 f"peer_timeout must be finite and at least 0.5 seconds, not {self.peer_timeout}."
             )
+        if self.gradient_dtype not in ("float32", "bfloat16"):
+            raise UserError(f"gradient_dtype is float32 or bfloat16, not {self.gradient_dtype}.")
+        parse_ports(self.ports)
         require_positive(self, "connect_timeout", "stall_timeout")
         require_positive(self, "virtual_batch_size", "min_peers", "resync_interval")
         require_positive(self, "max_gradient_lag", or_zero=True)

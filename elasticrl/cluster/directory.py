@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import xxhash
 
-from elasticrl.cluster.address import format_address, parse_address
+from elasticrl.cluster.address import Address, format_address, parse_address
 from elasticrl.cluster.membership.notices import Notice
 from elasticrl.cluster.net.codec import pack, unpack
 from elasticrl.cluster.net.line import Line
@@ -19,6 +19,8 @@ T = TypeVar("T")
 GREETING_KEY = "elasticrl/broker"
 #: The notices' keys, a line each. Listing a frozen store's keys would freeze the whole process.
 _ROSTER_KEY = "elasticrl/roster"
+#: Holds the addresses at which `elasticrl doctor` asks the broker to call it back.
+_CALL_KEY = "elasticrl/call"
 _NOTICES = "elasticrl/notice/"
 
 
@@ -48,6 +50,11 @@ class Directory:
     def __init__(self, store: Store, signer: Signer) -> None:
         self._store, self._signer = store, signer
 
+    @property
+    def route(self) -> str:
+        """This end's address."""
+        return self._store.local_host
+
     def greeting(self) -> Greeting:
         value = self._store.read(GREETING_KEY)
         message = self._signer.verify(GREETING_KEY, value)
@@ -69,6 +76,17 @@ class Directory:
         self.post(key, (clock, notice.to_plain()))
         if key not in self._roster():
             self._store.append(_ROSTER_KEY, f"\n{key}\n".encode())
+
+    def ask_for_call(self, addresses: list[Address]) -> None:
+        self.post(_CALL_KEY, addresses)
+
+    def take_call(self) -> list[Address]:
+        """For the broker only. Only a holder of the token can make it connect anywhere."""
+        if (value := self._store.read(_CALL_KEY)) is None:
+            return []
+        self._store.delete(_CALL_KEY)
+        message = self._signer.verify(_CALL_KEY, value)
+        return [(host, port) for host, port in unpack(message)] if message else []
 
     def entries(
         self, clock: float, under: str = _NOTICES, skip: Collection[str] = ()
@@ -105,7 +123,7 @@ class Directory:
             return None
 
 
-def _ask_broker(address: str, timeout: float, question: Callable[[Directory], T]) -> T:
+def ask_broker(address: str, timeout: float, question: Callable[[Directory], T]) -> T:
     target, signer = parse_address(address), Signer(load_token())
     answers: queue.SimpleQueue[T | WrongTokenError] = queue.SimpleQueue()
 
@@ -137,7 +155,7 @@ def no_broker(address: str, waited: float, error: Exception | None) -> UserError
 
 def check_broker(address: str, timeout: float = 2.0) -> None:
     """Raise UserError unless a broker with this peer's token answers within `timeout` seconds."""
-    _ask_broker(address, timeout, Directory.greeting)
+    ask_broker(address, timeout, Directory.greeting)
 
 
 def read_directory(address: str, timeout: float = 2.0) -> dict[str, Any]:
@@ -166,4 +184,4 @@ def read_directory(address: str, timeout: float = 2.0) -> dict[str, Any]:
             )
         return {"uptime": clock, "groups": groups}
 
-    return _ask_broker(address, timeout, read)
+    return ask_broker(address, timeout, read)

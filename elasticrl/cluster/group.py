@@ -95,6 +95,10 @@ class Group:
         """Show a little plain data to the other members and in the broker's directory."""
         self._infos.own = unpack(pack(dict(info)))
 
+    def info(self) -> dict[str, Any]:
+        """What `set_info` was last given."""
+        return dict(self._infos.own)
+
     def update(self) -> bool:
         """Poll; true if the membership has changed. Raises what the background thread met."""
         self.poll()

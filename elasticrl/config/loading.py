@@ -23,7 +23,7 @@ from elasticrl.config.typed import settled, with_typed_arguments
 from elasticrl.config.values import alternatives, build, key_types, unknown_key
 from elasticrl.config.yaml_files import composed
 from elasticrl.errors import UserError, suggestion
-from elasticrl.files import absolute
+from elasticrl.files import absolute, as_path, is_url, on_disk
 
 DEFAULT_CONFIG = "nethack"
 NAMING_KEYS = (*registry.KEYS.values(), "env", "tasks")
@@ -56,6 +56,8 @@ def load_config(
     schema, values = _filled(written, overrides, changes or {}, {}, drops_unknown=False)
     if values["group"] is None and file:
         values["group"] = file.stem
+    if isinstance(values["savedir"], str) and is_url(named := as_path(values["savedir"])):
+        values["savedir"] = str(named)  # `latest` may stand for one
     config: Config = build(schema, _resolved(_without_nulls(values)))
     if checked:
         config.check()
@@ -63,7 +65,8 @@ def load_config(
             config, [*(changes or ()), *(each.partition("=")[0].lstrip("+") for each in overrides)]
         )
     for key, path in config.paths().items():
-        setattr(config, key, str(absolute(path)))
+        is_local = key == "localdir" and is_url(path)
+        setattr(config, key, str(on_disk(path) if is_local else absolute(path)))
     return config
 
 

@@ -137,7 +137,7 @@ def _save(agent: "Agent", progress: dict[str, Any], path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
-            file.write(serialised(contents(state, agent.config.to_flags())))
+            file.writelines(serialised(contents(state, agent.config.to_flags())).pieces())
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Change --output.") from error
 

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from elasticrl.control.losses import drq_losses
 from elasticrl.control.model import DrqModel
 from elasticrl.control.replay import Replay, Transitions, frame_bytes
 from elasticrl.errors import UserError
+from elasticrl.files import on_disk
 from elasticrl.machine import gibibytes, memory_limit
 from elasticrl.nest import map_leaves
 from elasticrl.stats import Statistics
@@ -68,7 +68,7 @@ class Drq(Algorithm):
         )
         self._store = None
         if interval := config.replay_save_interval:
-            root = Path(config.savedir, storage.FOLDER)
+            root = on_disk(config.savedir) / storage.FOLDER
             # So that no other environment's replay is taken up.
             source = {"name": config.env.name, "kwargs": config.env.kwargs, "tasks": config.tasks}
             if config.env.wrappers:

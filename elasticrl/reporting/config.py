@@ -17,7 +17,8 @@ class ReportingConfig:
     group: str = "nethack"
     #: The wandb user or team.
     entity: str | None = None
-    #: Where checkpoints and logs go, and where a run resumes from.
+    #: Where checkpoints and logs go, and where a run resumes from: a folder, or a URL such as
+    #: `s3://bucket/run`.
     savedir: str = setting("runs/${project}/${group}", path=True)
     #: This peer's name. `${uid:}` is the host, the process id and two random words.
     local_name: str = "${uid:}"

@@ -26,6 +26,8 @@ class LineFile:
     def append(self, line: str) -> bool:
         """Returns whether it did."""
         try:
+            if not self.path.parent.exists():  # it was deleted
+                self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("a+b") as file:
                 if self._maybe_torn and file.tell():
                     file.seek(-1, 2)
@@ -35,7 +37,7 @@ class LineFile:
         except OSError as error:
             was_failing, self._failing, self._maybe_torn = self._failing, True, True
             if not was_failing:
-                log.warning("Cannot write %s: %s. Free some space.", self.path, error.strerror)
+                log.warning("Cannot write %s: %s. Lines are lost.", self.path, error.strerror)
         return not self._failing
 
 

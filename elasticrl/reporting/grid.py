@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from elasticrl.checkpoint.config import CheckpointConfig
 from elasticrl.errors import UserError, suggestion
-from elasticrl.files import CHECKPOINT
+from elasticrl.files import CHECKPOINT, entries
 from elasticrl.reporting.config import ReportingConfig
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ INCIDENTAL = frozenset(
             for part in (ReportingConfig, CheckpointConfig)
             for each in dataclasses.fields(part)
         ),
-        *("seed", "connect", "connect_timeout", "advertise_host", "auto_version"),
+        *("seed", "connect", "connect_timeout", "advertise_host", "ports", "auto_version"),
     ]
 )
 #: As a setting of a fork: the steps of its parent.
@@ -42,13 +42,11 @@ class RunGroup(NamedTuple):
 
 def find_runs(folder: Path) -> list[Path]:
     """Every savedir in or below it, in order of their paths."""
-    found = []
-    for path, children, files in os.walk(folder):
-        logs = (Path(path).glob(f"peers/*/{name}") for name in ("meta.json", "metrics.jsonl"))
-        if CHECKPOINT in files or any(map(any, logs)):
-            found.append(Path(path))
-            children[:] = [name for name in children if name != "peers"]
-    return sorted(found)
+    logs = (folder.glob(f"peers/*/{name}") for name in ("meta.json", "metrics.jsonl"))
+    is_run = folder.is_dir() and ((folder / CHECKPOINT).exists() or any(map(any, logs)))
+    below = (each for each in sorted(entries(folder)) if each.is_dir() and not each.is_symlink())
+    inner = (each for each in below if not (is_run and each.name == "peers"))
+    return [folder] * is_run + [run for each in inner for run in find_runs(each)]
 
 
 def describe_run(savedir: Path) -> dict[str, Any]:
@@ -89,7 +87,7 @@ def group_runs(savedirs: Sequence[Path], by: Sequence[str] = ()) -> list[RunGrou
         label = ", ".join(f"{key}={_spelled(value)}" for key, value in telling.items())
         if len(own) == 1:  # nothing says that it is like any other
             label = str(savedir)
-        label = label or Path(os.path.commonpath([each.resolve() for each in savedirs])).name
+        label = label or Path(os.path.commonpath([str(each.resolve()) for each in savedirs])).name
         groups.setdefault(label, RunGroup(label, telling, [])).runs.append(savedir)
     for group in groups.values() if not by else ():
         seeds = Counter(settings[run].get("seed") for run in group.runs)

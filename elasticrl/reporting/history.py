@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from elasticrl.errors import UserError
+from elasticrl.files import as_path
 from elasticrl.reporting.files import EVALUATIONS
 from elasticrl.reporting.lives import OFFSET, Life, Moment, read_lives
 from elasticrl.reporting.sink import EVALUATED, STEPS, Row
@@ -50,7 +51,7 @@ class Curves:
     """The same history by column, for a few keys of any number of rows."""
 
     def __init__(self, run: str | Path, keys: Collection[str]) -> None:
-        files = _files(Path(run))
+        files = _files(as_path(run))
         lives = [life for file in files for life in read_lives(file, list(keys))]
         if not lives:
             raise NoRows(f"{run} has no rows of metrics yet. The first comes after log_interval.")
@@ -110,14 +111,14 @@ def sample_keys(run: Path) -> set[str]:
 
 def read_evaluations(savedir: Path) -> list[Row]:
     """Of all the peers that have led, in order of steps."""
-    folders = {path.resolve() for each in ("peers/*", "leader-*") for path in savedir.glob(each)}
-    return _evaluations(folder / EVALUATIONS for folder in sorted(folders))
+    found = (savedir.glob(f"{each}/{EVALUATIONS}") for each in ("peers/*", "leader-*"))
+    return _evaluations(sorted({file.resolve() for files in found for file in files}))
 
 
 def _evaluations(files: Iterable[Path]) -> list[Row]:
     """Torn lines are passed over, and so is a run that was here before one started afresh."""
     rows: list[Row] = []
-    for file in filter(Path.exists, files):
+    for file in (each for each in files if each.exists()):
         for line in file.read_bytes().splitlines():
             with contextlib.suppress(ValueError):
                 rows.append(json.loads(line))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from elasticrl.errors import UserError, import_extra
+from elasticrl.files import as_path
 from elasticrl.reporting.grid import find_runs, group_runs
 from elasticrl.reporting.history import RATE, NoRows
 from elasticrl.reporting.metrics import choose_keys, spellings
@@ -79,7 +80,7 @@ def plot_runs(
     if labels and len(labels) != len(runs):
         raise UserError(f"Give one label for each run: there are {len(labels)} for {len(runs)}.")
     wanted = [*spellings(metrics or HEADLINES), RATE, *["num_peers"] * throughput]
-    labelled = _grouped([Path(run).expanduser() for run in runs], labels, by)
+    labelled = _grouped(list(map(as_path, runs)), labels, by)
     groups = _read(labelled, wanted, by_time=x == "time")
     every = [run for group in groups for run in group.runs]
     present = {key for run in every for key in run.traces}
@@ -136,7 +137,7 @@ def _read(labelled: Mapping[str, list[Path]], keys: list[str], by_time: bool) ->
 
 def _labels(runs: Sequence[str | Path]) -> list[str]:
     """The shortest ends of the paths that tell them apart."""
-    paths = [Path(run).resolve().parts for run in runs]
+    paths = [as_path(run).resolve().parts for run in runs]
     depth = 1
     while len({path[-depth:] for path in paths}) < len(set(paths)):
         depth += 1

@@ -10,13 +10,16 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from elasticrl.checkpoint.retrying import patiently
 from elasticrl.errors import UserError
-from elasticrl.files import LATEST_RUN
+from elasticrl.files import LATEST_RUN, URL_FILE, as_path, is_url, on_disk
 from elasticrl.reporting.config import ReportingConfig
+from elasticrl.reporting.uploads import Uploader
 
 SLURM_IDS = ("JOB_ID", "ARRAY_JOB_ID", "ARRAY_TASK_ID", "RESTART_COUNT", "PROCID", "JOB_NODELIST")
 PACKAGES = ("elasticrl", "torch", "numpy", "gymnasium", "nle")
@@ -24,19 +27,40 @@ PACKAGES = ("elasticrl", "torch", "numpy", "gymnasium", "nle")
 
 class RunDirectory:
     def __init__(self, config: ReportingConfig) -> None:
-        self.savedir = Path(config.savedir)
+        self.savedir = as_path(config.savedir)
+        #: `savedir`, or where that is a URL, its stand-in on this machine.
+        self.on_disk = on_disk(config.savedir)
         self.localdir = Path(config.localdir)
+        self._log_interval = config.log_interval
+        self._uploader: Uploader | None = None
+        self._meta = ""
 
     def create(self) -> None:
         """Make the folders, and find out now whether they can be written to."""
         with self._writing():
-            for folder in (self.savedir, self.localdir):
-                folder.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
-                    probe.write(b"?")
+            for folder in (self.on_disk, self.localdir):
+                patiently(partial(_try_writing, folder), f"write to {folder}")
+            if is_url(self.savedir):
+                (self.on_disk / URL_FILE).write_text(str(self.savedir), "utf-8")
+                remote = self.savedir / "peers" / self.localdir.name
+                self._uploader = Uploader(self.localdir, remote, max(self._log_interval, 1.0))
+
+    def restore(self) -> None:
+        """After the folder has been deleted. The logs go on in new files by themselves."""
+        self.localdir.mkdir(parents=True, exist_ok=True)
+        (self.localdir / "meta.json").write_text(self._meta)
+
+    def upload(self) -> None:
+        """Make sure that `savedir` has the logs as they are now."""
+        if self._uploader:
+            self._uploader.upload()
+
+    def close(self) -> None:
+        if self._uploader:
+            self._uploader.close()
 
     def link_latest(self) -> None:
-        _replace_link(Path(LATEST_RUN), self.savedir)
+        _replace_link(Path(LATEST_RUN), self.on_disk)
 
     def describe_peer(self, **description: Any) -> None:
         """Write `meta.json`. It never holds the process's environment, which has secrets."""
@@ -49,12 +73,14 @@ class RunDirectory:
             "git": _git_state(),
             "slurm": {key.lower(): os.environ.get(f"SLURM_{key}") for key in SLURM_IDS},
         }
+        self._meta = json.dumps(meta, indent=1) + "\n"
         with self._writing():
-            (self.localdir / "meta.json").write_text(json.dumps(meta, indent=1) + "\n")
+            patiently(self.restore, f"write to {self.localdir}")
 
     def launches(self) -> int:
         """How many peers have been started in this run."""
-        return sum(1 for _ in self.savedir.glob("peers/*/meta.json"))
+        files = patiently(lambda: list(self.savedir.glob("peers/*/meta.json")), "list the peers")
+        return len({file.parent.name for file in files} | {self.localdir.name})
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -68,16 +94,22 @@ class RunDirectory:
 
     def link_leader(self, first_number: int) -> int:
         """Point the next free `leader-NNN` at this peer's folder, and return its number."""
-        target = os.path.relpath(self.localdir, self.savedir)
+        target = os.path.relpath(self.localdir, self.on_disk)
         for number in itertools.count(first_number):
             try:
-                (self.savedir / f"leader-{number:03d}").symlink_to(target)
+                (self.on_disk / f"leader-{number:03d}").symlink_to(target)
             except FileExistsError:
                 continue
             except OSError:
                 pass  # the link is a convenience
             break
         return number
+
+
+def _try_writing(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+        probe.write(b"?")
 
 
 def _replace_link(link: Path, target: Path) -> None:

@@ -1,17 +1,13 @@
 """Tells sbatch's options from settings on a command line, and writes them into a script."""
 
+import difflib
 import re
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Collection, Sequence
 from types import MappingProxyType
 
 from elasticrl.errors import UserError
 
-#: Options that take no value, or one only after "=". Any other takes the next word.
-_FLAGS = re.compile(
-    r"-[HOksv]+|--(contiguous|exclusive|get-user-env|hold|ignore-pbs|nice|no-kill|no-requeue"
-    r"|overcommit|oversubscribe|parsable|propagate|reboot|requeue|spread-job|stepmgr"
-    r"|use-min-nodes|verbose)"
-)
 _ONE_PEER_A_TASK = "each task of the array is one peer, and -n says how many"
 _REFUSED = MappingProxyType(
     {
@@ -23,12 +19,16 @@ _REFUSED = MappingProxyType(
 )
 
 
-def separate(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """sbatch's options, each as one word, and the settings."""
+def separate(words: Sequence[str], keys: Collection[str] = ()) -> tuple[list[str], list[str]]:
+    """sbatch's options, each as one word, and the settings.
+
+    An option takes the next word as its value, unless that is an option or sets one of `keys`.
+    So it need not be known which of SLURM's options take one.
+    """
     options, settings = [], []
-    remaining = iter(word for word in words if word != "--")
-    for word in remaining:
-        if not word.startswith("-"):
+    remaining = deque(word for word in words if word != "--")
+    while remaining:
+        if not (word := remaining.popleft()).startswith("-"):
             settings.append(word)
             continue
         is_long = word.startswith("--")
@@ -36,12 +36,21 @@ def separate(words: Sequence[str]) -> tuple[list[str], list[str]]:
         for names, reason in _REFUSED.items():
             if re.fullmatch(names, name):
                 raise UserError(f"{name} cannot be passed to sbatch: {reason}.")
-        if word == name and not _FLAGS.fullmatch(word):
-            if (value := next(remaining, None)) is None:
-                raise UserError(f"sbatch's option {word} needs a value.")
-            word += f"={value}" if is_long else value
+        if word == name and remaining and _is_value(word, remaining[0], keys):
+            word += "=" * is_long + remaining.popleft()
         options.append(word)
     return options, settings
+
+
+def _is_value(option: str, word: str, keys: Collection[str]) -> bool:
+    if not (setting := re.match(r"\+*([a-z]\w*)(\.[^=]*)?=", word)):
+        return not re.match(r"-\D", word)
+    if setting[1] not in keys and (near := difflib.get_close_matches(setting[1], keys, 1, 0.9)):
+        raise UserError(
+            f"Is '{word}' a setting? Then it is spelled '{near[0]}'. If it is the value of "
+            f"{option}, join the two into one word."
+        )
+    return setting[1] not in keys
 
 
 def also_after(job_id: str, options: Sequence[str]) -> list[str]:

@@ -3,8 +3,9 @@
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from elasticrl.slurm.options import directive
@@ -14,12 +15,15 @@ from elasticrl.slurm.records import Records
 class Script(NamedTuple):
     options: list[str]
     arguments: list[str]
+    variables: Mapping[str, str] = MappingProxyType({})
 
     def text(self) -> str:
         # With exec, signals reach Python and not a shell, whose death would end the job at once.
         python = shlex.join([sys.executable, *self.arguments[:2]])
         command = " \\\n    ".join([python, *map(shlex.quote, self.arguments[2:])])
-        return "\n".join(["#!/bin/sh", *map(directive, self.options), "", f"exec {command}", ""])
+        exports = (f"export {name}={shlex.quote(text)}" for name, text in self.variables.items())
+        directives = map(directive, self.options)
+        return "\n".join(["#!/bin/sh", *directives, "", *exports, f"exec {command}", ""])
 
 
 def peers_script(

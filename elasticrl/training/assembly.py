@@ -17,6 +17,7 @@ from elasticrl.config import Config, from_flags
 from elasticrl.config.schedules import Schedules
 from elasticrl.envs.seeding import global_generators
 from elasticrl.errors import UserError
+from elasticrl.files import as_path
 from elasticrl.machine import gibibytes, memory_limit
 from elasticrl.models.auto import is_outdated
 from elasticrl.models.config import AUTO_VERSION
@@ -44,7 +45,7 @@ def assemble(config: Config, resumed: Saved | None, device: torch.device) -> Ass
     """Weights come from the run's own checkpoint, else from a warm start, else are drawn."""
     source = resumed
     if config.warmstart_from_path:
-        path = Path(config.warmstart_from_path)
+        path = as_path(config.warmstart_from_path)
         source = resumed or (path, read_checkpoint(path))
         architecture = config_of(source[1], given=config.given).model_settings()
         if config.model not in (architecture["model"], "auto", Config.model):

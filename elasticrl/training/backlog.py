@@ -1,17 +1,24 @@
 """Takes a snapshot for each `eval_interval`, and keeps those that wait to be played."""
 
+import contextlib
 import logging
 import re
+import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from elasticrl.checkpoint.config import CheckpointConfig
-from elasticrl.checkpoint.folder import read_header, write_fenced
+from elasticrl.checkpoint.fencing import write_fenced
+from elasticrl.checkpoint.folder import read_header
 from elasticrl.checkpoint.format import progress_of
+from elasticrl.checkpoint.retrying import patiently
+from elasticrl.checkpoint.writer import Writer
 from elasticrl.cluster import Progress
-from elasticrl.files import CHECKPOINT
+from elasticrl.errors import StorageError
+from elasticrl.files import CHECKPOINT, Spool, entries
 from elasticrl.reporting.history import read_evaluations
 
 log = logging.getLogger(__name__)
@@ -30,59 +37,55 @@ class Backlog:
     """Every peer takes each snapshot, and holds it until the folder shows that the leader has."""
 
     def __init__(self, savedir: Path, config: CheckpointConfig, total_steps: int) -> None:
-        #: Whether the folder may hold a snapshot that the evaluator has not seen.
-        self.has_news = False
+        #: Set when the folder has a new snapshot.
+        self.news = threading.Event()
         self._savedir = savedir
         self._folder = savedir / "evaluations"
         self._interval = config.eval_interval or 0
         self._limit = config.eval_backlog
         self._total_steps = total_steps
-        self._held: dict[Progress, bytes | memoryview] = {}
+        self._held: dict[Progress, Spool] = {}
+        self._unwritten: set[Progress] = set()
         self._taken = 0
         self._next_look = 0.0
 
+    # For the training loop, which leaves the storage to `writer`.
+
     def look_again(self) -> None:
-        self.has_news = bool(self._interval)
+        if self._interval:
+            self.news.set()
 
     def is_due(self, steps: int) -> bool:
         """True in an interval that this peer has just entered, by a join or a resume too."""
         return self._period(steps) > self._taken and steps < self._total_steps
 
-    def pass_over(self, progress: Progress) -> bool:
-        """Whether this interval has its snapshot already, and so is no longer due."""
-        if is_covered := self._is_covered(progress):
-            self._taken = self._period(progress.steps)
-        return is_covered
-
-    def hold(self, progress: Progress, snapshot: bytes | memoryview) -> None:
+    def hold(self, progress: Progress, snapshot: Spool) -> None:
         self._taken = self._period(progress.steps)
         self._held[progress] = snapshot
-        while len(self._held) > 1 and sum(map(len, self._held.values())) > MOST_HELD_BYTES:
-            del self._held[next(iter(self._held))]
+        held = list(self._held.copy().items())
+        while len(held) > self._limit or sum(len(each) for _, each in held[1:]) > MOST_HELD_BYTES:
+            self._held.pop(held.pop(0)[0], None)
 
-    def let_go(self) -> None:
-        """For a follower's loop."""
+    def let_go(self, writer: Writer) -> None:
+        """As a follower."""
         if self._held and time.monotonic() >= self._next_look:
-            self._held = {at: each for at, each in self._held.items() if not self._is_covered(at)}
-            self._held = dict(list(self._held.items())[-self._limit :])
             self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
+            writer.submit("snapshots", self._forget_covered)
 
-    def publish(self, save: Callable[[], None]) -> None:
-        """For the leader. It saves first, so that no resume goes back behind an evaluation."""
-        while self._held:
-            progress = next(iter(self._held))
-            snapshot = self._held.pop(progress)
-            if self._is_covered(progress):
+    def publish(self, writer: Writer, save: Callable[[], None] = lambda: None) -> None:
+        """As the leader. It saves first, so that no resume goes back behind an evaluation."""
+        for progress, snapshot in self._held.copy().items():
+            self._held.pop(progress, None)
+            if len(self._unwritten) >= self._limit:
+                self._warn_of_skipping(progress)
                 continue
-            if len(self.waiting(progress.run_id)) < self._limit:
-                save()
-                self._add(progress, snapshot)
-            else:
-                log.warning(
-                    "Evaluation cannot keep up: eval_backlog=%d snapshots wait, so there will be "
-                    "none for %s steps. Raise eval_interval, or lower eval_episodes.",
-                    *(self._limit, f"{progress.steps:,}"),
-                )
+            save()
+            self._unwritten.add(progress)
+            writer.submit(
+                f"the snapshot of {progress.steps}", partial(self._add_new, progress, snapshot)
+            )
+
+    # These wait for the storage.
 
     def add_last(self) -> str | None:
         """Add a finished run's checkpoint, whatever waits. The run's id, if any is to be played."""
@@ -93,31 +96,42 @@ class Backlog:
         if progress.steps < self._total_steps:
             return None
         if progress.steps not in self._known(progress.run_id):
-            self._add(progress, latest.read_bytes())
+            self._add(progress, patiently(latest.read_bytes, f"read {latest}"))
         return progress.run_id if self.waiting(progress.run_id) else None
 
     def waiting(self, run_id: str) -> list[Waiting]:
         """Oldest first."""
-        scored, found = self._scored(run_id), []
-        for path in self._folder.glob("*.tar"):
-            if (match := re.fullmatch(r"(\d+)-(.*)", path.stem)) and match[2] == run_id:
-                if int(match[1]) in scored:  # its leader died before it could remove it
-                    path.unlink(missing_ok=True)
-                else:
-                    found.append(Waiting(int(match[1]), run_id, path))
-        return sorted(found)
+        return patiently(partial(self._survey, run_id), f"list {self._folder}")[0]
 
-    def remove(self, played: Waiting) -> None:
-        played.path.unlink(missing_ok=True)
-
-    def _add(self, progress: Progress, snapshot: bytes | memoryview) -> None:
-        path = self._folder / f"{progress.steps}-{progress.run_id}.tar"
+    def _add_new(self, progress: Progress, snapshot: Spool) -> None:
         try:
-            self._folder.mkdir(exist_ok=True)
-            write_fenced(path, snapshot, path.exists)
-            self.has_news = True
-        except OSError as error:
+            if self._is_covered(progress):
+                return
+            if len(self.waiting(progress.run_id)) < self._limit:
+                self._add(progress, snapshot)
+            else:
+                self._warn_of_skipping(progress)
+        except (OSError, StorageError) as error:
             log.warning("There will be no evaluation at %s steps: %s", f"{progress.steps:,}", error)
+        finally:
+            self._unwritten.discard(progress)
+
+    def _add(self, progress: Progress, snapshot: Spool | bytes) -> None:
+        path = self._folder / f"{progress.steps}-{progress.run_id}.tar"
+        write_fenced(path, snapshot, path.exists)
+        self.news.set()
+
+    def _forget_covered(self) -> None:
+        with contextlib.suppress(OSError, StorageError):
+            for progress in filter(self._is_covered, self._held.copy()):
+                self._held.pop(progress, None)
+
+    def _warn_of_skipping(self, progress: Progress) -> None:
+        log.warning(
+            "Evaluation cannot keep up: eval_backlog=%d snapshots wait, so there will be none for "
+            "%s steps. Raise eval_interval, or lower eval_episodes.",
+            *(self._limit, f"{progress.steps:,}"),
+        )
 
     def _period(self, steps: int) -> int:
         return self._interval and steps // self._interval
@@ -126,8 +140,18 @@ class Backlog:
         return self._period(progress.steps) in map(self._period, self._known(progress.run_id))
 
     def _known(self, run_id: str) -> set[int]:
-        return {each.steps for each in self.waiting(run_id)} | self._scored(run_id)
+        waiting, scored = patiently(partial(self._survey, run_id), f"list {self._folder}")
+        return {each.steps for each in waiting} | scored
 
-    def _scored(self, run_id: str) -> set[int]:
+    def _survey(self, run_id: str) -> tuple[list[Waiting], set[int]]:
+        """Files first and scores second, so that one that is just being recorded is in either."""
+        files, waiting = entries(self._folder), []
         rows = read_evaluations(self._savedir)
-        return {row["steps"] for row in rows if row.get("run_id", run_id) == run_id}
+        scored = {row["steps"] for row in rows if row.get("run_id", run_id) == run_id}
+        for path in files:
+            if match := re.fullmatch(rf"(\d+)-{re.escape(run_id)}\.tar", path.name):
+                if int(match[1]) in scored:
+                    path.unlink(missing_ok=True)
+                else:
+                    waiting.append(Waiting(int(match[1]), run_id, path))
+        return sorted(waiting), scored

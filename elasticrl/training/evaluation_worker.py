@@ -33,7 +33,7 @@ class EvaluationWorker:
         self._send(setup)
 
     def start(self, snapshot: Path, seed: int) -> None:
-        self._send((snapshot, seed))
+        self._send((str(snapshot), seed))
 
     def answer(self, timeout: float) -> dict | None:
         """The snapshot's `returns` and its `row`; None while it is being played."""

@@ -5,12 +5,14 @@ A snapshot stays there until its score is recorded, so the next leader takes ove
 
 import json
 import logging
+import math
 import pickle
 import statistics
+import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import ExitStack, closing
 
 import cloudpickle
 import numpy as np
@@ -20,7 +22,8 @@ from elasticrl.config import Config
 from elasticrl.errors import RunError, UserError
 from elasticrl.evaluation import standard_error
 from elasticrl.reporting.files import EVALUATIONS, LineFile
-from elasticrl.reporting.sink import EVALUATED, Sink
+from elasticrl.reporting.run_directory import RunDirectory
+from elasticrl.reporting.sink import EVALUATED, Row, Sink
 from elasticrl.signals import StopRequest
 from elasticrl.training.backlog import Backlog, Waiting
 from elasticrl.training.evaluation_worker import EvaluationWorker
@@ -33,16 +36,23 @@ SECONDS_BETWEEN_REMINDERS = 60.0
 
 
 class Evaluator:
-    """One evaluation runs at a time, so a slow one delays the next and never training."""
+    """A thread plays one at a time, so a slow one delays the next and never training."""
 
     def __init__(
-        self, backlog: Backlog, best: BestFiles, sinks: Sequence[Sink], config: Config, device: str
+        self,
+        backlog: Backlog,
+        best: BestFiles,
+        directory: RunDirectory,
+        sinks: Sequence[Sink],
+        config: Config,
+        device: str,
     ) -> None:
         self._backlog = backlog
         self._best = best
+        self._directory = directory
         self._sinks = sinks
         self._config = config
-        self._record = LineFile(Path(config.localdir, EVALUATIONS))
+        self._record = LineFile(directory.localdir / EVALUATIONS)
         try:
             given = dict(config.given) if config.eval_interval else {}
             self._setup = cloudpickle.dumps((config.eval_episodes, device, given))
@@ -51,93 +61,111 @@ class Evaluator:
                 f"eval_interval must send the environment and the model's class to another "
                 f"process, and cannot: {error}."
             ) from error
-        self._worker: EvaluationWorker | None = None
-        self._playing: Waiting | None = None
-        self._seed = 0
+        self._thread: threading.Thread | None = None
+        self._dismissed = threading.Event()
         self._failures: Counter[Waiting] = Counter()
-        self._next_look = 0.0
+        self._rows: deque[Row] = deque()
 
     def attend(self, run_id: str) -> None:
         """For the leader's loop."""
-        if (self._playing or self._backlog.has_news) and time.monotonic() >= self._next_look:
-            self._advance(run_id, 0.0)
-            self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
+        if self._backlog.news.is_set() and not self._is_busy():
+            self._backlog.news.clear()
+            self._dismissed = threading.Event()
+            self._thread = threading.Thread(
+                target=self._run, args=(run_id, self._dismissed), daemon=True
+            )
+            self._thread.start()
+        self._hand_over_rows()
 
     def finish(self, run_id: str, stop: StopRequest) -> bool:
         """Play all that wait. False if it was told to stop first."""
-        reminded = -SECONDS_BETWEEN_REMINDERS
-        self._advance(run_id, 0.0)
-        while self._playing and not stop:
+        reminded = -math.inf
+        self._backlog.news.set()
+        while (self._backlog.news.is_set() or self._is_busy()) and not stop:
             if time.monotonic() - reminded >= SECONDS_BETWEEN_REMINDERS:
                 reminded, left = time.monotonic(), len(self._backlog.waiting(run_id))
                 log.info("Training has ended. Waiting for %d more evaluation(s).", left)
-            self._advance(run_id, SECONDS_BETWEEN_LOOKS)
-        return not self._playing
+            self.attend(run_id)
+            time.sleep(SECONDS_BETWEEN_LOOKS / 4)
+        self.close()
+        return not (stop and self._backlog.waiting(run_id))
+
+    def dismiss(self) -> None:
+        """What is being played goes on waiting."""
+        self._dismissed.set()
 
     def close(self) -> None:
-        """What was being played goes on waiting."""
-        worker, self._worker, self._playing = self._worker, None, None
-        if worker:
-            worker.close()
+        self.dismiss()
+        if self._thread:
+            self._thread.join(SECONDS_BETWEEN_REMINDERS)
+        self._hand_over_rows()
 
-    def _advance(self, run_id: str, timeout: float) -> None:
+    def _is_busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def _hand_over_rows(self) -> None:
+        while self._rows:
+            row = self._rows.popleft()
+            for sink in self._sinks:
+                sink.evaluated(row)
+
+    def _run(self, run_id: str, dismissed: threading.Event) -> None:
+        with ExitStack() as stack:
+            worker = None
+            while not dismissed.is_set() and (snapshot := self._next(run_id)):
+                try:
+                    output = self._record.path.with_name("evaluating.log")
+                    worker = worker or stack.enter_context(
+                        closing(EvaluationWorker(self._setup, output))
+                    )
+                    self._play(snapshot, worker, dismissed)
+                except (RunError, OSError) as error:
+                    worker = None
+                    stack.close()
+                    self._note_failure(snapshot, error)
+
+    def _next(self, run_id: str) -> Waiting | None:
         try:
-            if self._playing and self._worker:
-                if (answer := self._worker.answer(timeout)) is None:
-                    return
-                self._record_once(self._playing, answer)
+            waiting = self._backlog.waiting(run_id)
         except (RunError, OSError) as error:
-            self._fail(error)
-        self._playing = None
-        try:
-            self._start_next(run_id)
-        except OSError as error:
-            self.close()
-            log.warning("Cannot start an evaluation, and training goes on: %s", error)
+            log.warning("Cannot look for snapshots to evaluate, and training goes on: %s", error)
+            return None
+        return next((each for each in waiting if self._failures[each] < MOST_ATTEMPTS), None)
 
-    def _start_next(self, run_id: str) -> None:
-        self._backlog.has_news = False
-        waiting = self._backlog.waiting(run_id)
-        if not (hopeful := [each for each in waiting if self._failures[each] < MOST_ATTEMPTS]):
-            self.close()
-            return
-        self._playing, seed = hopeful[0], self._config.seed
-        entropy = None if seed is None else [seed, self._playing.steps]
-        self._seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-        self._worker = self._worker or EvaluationWorker(
-            self._setup, self._record.path.with_name("evaluating.log")
-        )
-        self._worker.start(self._playing.path, self._seed)
-
-    def _record_once(self, played: Waiting, answer: dict) -> None:
-        if played not in self._backlog.waiting(played.run_id):
-            return  # another leader has, while this one was away
+    def _play(
+        self, snapshot: Waiting, worker: EvaluationWorker, dismissed: threading.Event
+    ) -> None:
+        entropy = None if self._config.seed is None else [self._config.seed, snapshot.steps]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+        worker.start(snapshot.path, seed)
+        while (answer := worker.answer(SECONDS_BETWEEN_LOOKS)) is None:
+            if dismissed.is_set():
+                return
+        if snapshot not in self._backlog.waiting(snapshot.run_id):
+            return  # another leader has recorded it, while this one was away
         returns = answer["returns"]
         score = statistics.fmean(returns)
-        self._best.offer_evaluated(played.path, score)
+        self._best.offer_evaluated(snapshot.path, score)
         record = {
-            "steps": played.steps,
+            "steps": snapshot.steps,
             "episodes": len(returns),
             "mean_return": score,
             "stderr": standard_error(returns),
-            "seed": self._seed,
-            "run_id": played.run_id,
+            "seed": seed,
+            "run_id": snapshot.run_id,
             "time": time.time(),
         }
         if not self._record.append(json.dumps(record)):
             raise RunError("its score cannot be written")
-        self._backlog.remove(played)
-        log.info("Evaluation at %s steps: mean return %.4g", f"{played.steps:,}", score)
-        for sink in self._sinks if answer["row"] else ():
-            sink.evaluated(answer["row"] | {EVALUATED: score, "evaluation": True})
+        self._directory.upload()
+        log.info("Evaluation at %s steps: mean return %.4g", f"{snapshot.steps:,}", score)
+        if answer["row"]:
+            self._rows.append(answer["row"] | {EVALUATED: score, "evaluation": True})
 
-    def _fail(self, error: Exception) -> None:
-        played = self._playing
-        self.close()
-        if played and played.path.exists():
-            self._failures[played] += 1
-            is_last = self._failures[played] >= MOST_ATTEMPTS
-            outlook = "waits for the next leader" if is_last else "is tried again"
-            log.warning(
-                "The evaluation at %s steps failed, and %s: %s", f"{played.steps:,}", outlook, error
-            )
+    def _note_failure(self, snapshot: Waiting, error: Exception) -> None:
+        self._failures[snapshot] += 1
+        is_last = self._failures[snapshot] >= MOST_ATTEMPTS
+        outlook = "waits for the next leader" if is_last else "is tried again"
+        log.warning(
+            "The evaluation at %s steps failed, and %s: %s", f"{snapshot.steps:,}", outlook, error
+        )

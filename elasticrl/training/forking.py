@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from elasticrl.checkpoint.folder import history_files, read_header, why_unwritten, write_fenced
+from elasticrl.checkpoint.fencing import write_fenced
+from elasticrl.checkpoint.folder import history_files, read_header, why_unwritten
 from elasticrl.checkpoint.format import (
     Checkpoint,
     contents,
@@ -20,7 +21,7 @@ from elasticrl.cluster import create_uid
 from elasticrl.config import Config, load_config
 from elasticrl.config.yaml_files import as_written
 from elasticrl.errors import UserError
-from elasticrl.files import CHECKPOINT, replacing
+from elasticrl.files import CHECKPOINT, on_disk, replacing
 from elasticrl.saved import config_of
 from elasticrl.training.assembly import assemble
 
@@ -37,7 +38,7 @@ def fork(source: Path, savedir: Path, overrides: Sequence[str]) -> Path:
     if any(each.lstrip("+").startswith("savedir=") for each in overrides):
         raise UserError(f"The fork goes to {savedir}: leave savedir out of the settings.")
     source = source / CHECKPOINT if (source / CHECKPOINT).is_file() else source
-    file, latest = savedir / CONFIG, savedir / CHECKPOINT
+    file, latest = on_disk(savedir) / CONFIG, savedir / CHECKPOINT
     if latest.exists() or history_files(savedir):
         parent = (read_header(latest) or {}).get("learner_state", {}).get("parent") or {}
         if parent.get("checkpoint") != str(source) or not file.exists():
@@ -62,7 +63,7 @@ def fork(source: Path, savedir: Path, overrides: Sequence[str]) -> Path:
     own = dataclasses.replace(progress, run_id=create_uid(), lineage=create_uid())
     flags = config.to_flags()
     try:
-        savedir.mkdir(parents=True, exist_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
         with replacing(file) as stream:
             stream.write(
                 as_written({k: v for k, v in flags.items() if k not in _OF_ONE_PEER}).encode()

@@ -24,13 +24,16 @@ def open_group(
     rpc = stack.enter_context(closing(Rpc()))
     rpc.set_name(run.local_name)
     rpc.connect(address)
-    name = "/".join(filter(None, (run.entity, run.project, run.group)))
-    group = stack.enter_context(closing(Group(rpc, name)))
+    group = stack.enter_context(closing(Group(rpc, group_name(run))))
     group.configure(cluster)
     group.set_info({"savedir": run.savedir})
     accumulator = Accumulator("model", model.parameters(), model.buffers(), group=group)
     stack.enter_context(closing(accumulator)).configure(cluster)
     return group, accumulator
+
+
+def group_name(run: ReportingConfig) -> str:
+    return "/".join(filter(None, (run.entity, run.project, run.group)))
 
 
 def _find_broker(stack: ExitStack, cluster: ClusterConfig) -> str | Callable[[], str | None]:
@@ -59,7 +62,7 @@ def announce_savedir(group: Group, accumulator: Accumulator, savedir: str) -> No
     theirs = group.member_info().get(leader, {}).get("savedir", savedir)
     if theirs != savedir:
         log.warning(
-            "This group's checkpoints go to %s, the savedir of its leader %s; they go to %s only "
-            "while this peer leads. If this was meant to be another run, give it another group.",
+            "This group's checkpoints go to %s, the savedir of its leader %s, and this peer keeps "
+            "a copy in %s. If this was meant to be another run, give it another group.",
             *(theirs, leader, savedir),
         )

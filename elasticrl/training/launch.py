@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -22,6 +21,7 @@ from elasticrl.envs import EnvPool
 from elasticrl.envs.actions import options_of, parts_of
 from elasticrl.envs.swarming import Swarming
 from elasticrl.errors import RunError, UserError
+from elasticrl.files import as_path
 from elasticrl.machine import available_cores
 from elasticrl.models.auto import readings_in_words
 from elasticrl.reporting.outputs import open_sinks
@@ -29,18 +29,24 @@ from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.reporting.sink import Sink
 from elasticrl.reporting.text_log import FileHandler, ScreenHandler, logging_to
 from elasticrl.signals import StopRequest
+from elasticrl.slurm.code import warn_if_changed
 from elasticrl.training import resources
 from elasticrl.training.actor import Actor
 from elasticrl.training.assembly import Assembly, assemble
 from elasticrl.training.backlog import Backlog
+from elasticrl.training.code_check import CodeCheck
 from elasticrl.training.evaluator import Evaluator
 from elasticrl.training.joining import announce_savedir, open_group
 from elasticrl.training.learner import Learner
 from elasticrl.training.monitor import Monitor
 from elasticrl.training.peer import Peer
 from elasticrl.training.symptoms import Symptoms
+from elasticrl.training.tenancy import Tenancy
 
 log = logging.getLogger(__name__)
+
+#: For this long, a run that began from nothing gives way to one that arrives with a checkpoint.
+PROVISIONAL_SECONDS = 600.0
 
 
 def run_peer(
@@ -73,8 +79,8 @@ def finish_evaluations(config: Config, stop: StopRequest, sinks: Sequence[Sink] 
         resources.choose_device(config.device),
         BestFiles(directory.savedir, config.best_metric),
     )
-    with open_sinks(config, flags, directory) as own:
-        evaluator = Evaluator(backlog, best, [*own, *sinks], config, str(device))
+    with closing(directory), open_sinks(config, flags, directory) as own:
+        evaluator = Evaluator(backlog, best, directory, [*own, *sinks], config, str(device))
         with closing(evaluator):
             return evaluator.finish(run_id, stop)
 
@@ -97,7 +103,7 @@ def _prepare(
     torch.set_num_threads(1)  # so that the first weights do not depend on the machine's size
     device = resources.choose_device(config.device)
     try:
-        resumed = load_newest(Path(config.savedir))
+        resumed = load_newest(as_path(config.savedir))
     except OSError as error:
         raise UserError(
             f"Cannot read {config.savedir}: {error.strerror}. Check savedir."
@@ -111,12 +117,17 @@ def _prepare(
         )
         return None
 
-    directory = RunDirectory(config)
+    tenancy = stack.enter_context(closing(Tenancy(config)))
+    directory = stack.enter_context(closing(RunDirectory(config)))
     directory.create()
     stack.enter_context(logging_to(FileHandler(directory.localdir), config.log_fmt))
+    warn_if_changed()
     assembly = assemble(config, resumed, device)
     directory.link_latest()
-    peer = _make_peer(stack, assembly, directory, stop, sinks)
+    peer = _make_peer(stack, assembly, directory, tenancy, stop, sinks)
+    # A checkpoint beside running peers may be that of their first update, and proves nothing.
+    if not resumed or tenancy.has_company:
+        peer.accumulator.set_provisional(PROVISIONAL_SECONDS)
     if resumed:
         peer.accumulator.set_progress(progress)
         log.info("Resumed %s, at %s steps", resumed[0], f"{progress.steps:,}")
@@ -126,7 +137,7 @@ def _prepare(
 def _take_part(stack: ExitStack, peer: Peer, assembly: Assembly) -> bool | None:
     """Whether the run is finished. None to start again, from a checkpoint that it has not seen."""
     if peer.join():
-        if _has_missed_a_checkpoint(peer):
+        if not peer.displaced and _has_missed_a_checkpoint(peer):
             return None
         announce_savedir(peer.group, peer.accumulator, assembly.config.savedir)
         try:
@@ -136,6 +147,8 @@ def _take_part(stack: ExitStack, peer: Peer, assembly: Assembly) -> bool | None:
                 peer.leave()  # what was learned before the failure is still good
             raise
     has_saved, is_finished = peer.leave(), peer.finished
+    if peer.displaced and not (peer.stop or is_finished):
+        return None
     if has_saved and is_finished and (run_id := peer.backlog.add_last()):
         is_finished = peer.evaluator.finish(run_id, peer.stop)
     _say_goodbye(peer, is_finished)
@@ -146,7 +159,7 @@ def _has_missed_a_checkpoint(peer: Peer) -> bool:
     """Others may have trained, saved and left, all while this peer was starting or waiting."""
     held, latest = peer.accumulator.progress(), peer.checkpointer.latest
     if not held.run_id:
-        return latest.exists()
+        return read_header(latest) is not None
     # A follower is often a little behind what its leader has just saved.
     saved = read_header(latest) if peer.accumulator.is_leader() else None
     return saved is not None and position(saved) > (held.steps, held.version)
@@ -156,10 +169,11 @@ def _make_peer(
     stack: ExitStack,
     assembly: Assembly,
     directory: RunDirectory,
+    tenancy: Tenancy,
     stop: StopRequest,
     more_sinks: Sequence[Sink],
 ) -> Peer:
-    config, _, replica = assembly
+    config, task, replica = assembly
     model, device, flags = replica.runner.model, replica.runner.device, config.to_flags()
     size = sum(parameter.numel() for parameter in model.parameters())
     directory.describe_peer(flags=flags, model_numel=size, parent=replica.books.parent)
@@ -184,15 +198,17 @@ def _make_peer(
         directory.savedir, directory.localdir, replica, accumulator, config, flags
     )
     backlog = Backlog(directory.savedir, config, config.total_steps)
-    evaluator = Evaluator(backlog, checkpointer.best, sinks, config, str(device))
+    evaluator = Evaluator(backlog, checkpointer.best, directory, sinks, config, str(device))
+    stack.enter_context(closing(checkpointer))
     stack.enter_context(closing(evaluator))
+    code_check = CodeCheck(replica.runner, task.observations, group)
     parts = (group, accumulator, replica, monitor, checkpointer, backlog, evaluator, directory)
-    return Peer(*parts, stop, config.total_steps)
+    return Peer(*parts, tenancy, code_check, stop, config.total_steps)
 
 
 def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
     """Environments start only now, so that a peer that is refused has started none."""
-    if peer.finished:
+    if peer.finished or peer.displaced:
         return
     config, task, replica = assembly
     runner, algorithm = replica.runner, replica.algorithm

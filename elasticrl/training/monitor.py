@@ -65,7 +65,7 @@ class Monitor:
         for sink in self._sinks:
             sink.write(row)
         self._advise()
-        self._group.set_info({"savedir": self._config.savedir, "rate": row["local/SPS"]})
+        self._group.set_info(self._group.info() | {"rate": row["local/SPS"]})
         self._recent = {"local": Statistics(), "global": Statistics()}
         self._recent_seconds.clear()
         self._reported_steps = self._replica.trained_steps

@@ -4,18 +4,21 @@ import logging
 from dataclasses import dataclass
 
 from elasticrl.checkpoint.checkpointer import Checkpointer
+from elasticrl.checkpoint.folder import set_run_aside
 from elasticrl.cluster import Accumulator, Group
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.reporting.sink import Row
 from elasticrl.signals import StopRequest
 from elasticrl.training.actor import Actor
 from elasticrl.training.backlog import Backlog
+from elasticrl.training.code_check import CodeCheck
 from elasticrl.training.evaluator import Evaluator
 from elasticrl.training.learner import Learner
 from elasticrl.training.monitor import Monitor
 from elasticrl.training.replica import Replica
 from elasticrl.training.resources import MemorySweeper
 from elasticrl.training.symptoms import Symptoms
+from elasticrl.training.tenancy import Tenancy
 from elasticrl.training.timing import Stopwatch
 
 log = logging.getLogger(__name__)
@@ -35,6 +38,8 @@ class Peer:
     backlog: Backlog
     evaluator: Evaluator
     directory: RunDirectory
+    tenancy: Tenancy
+    code_check: CodeCheck
     stop: StopRequest
     total_steps: int
 
@@ -42,6 +47,9 @@ class Peer:
         self.stopwatch = Stopwatch()
         self._sweeper = MemorySweeper()
         self._leading = False
+        #: The run that this peer held until a trained one took its place.
+        self.displaced = ""
+        self.tenancy.lease.on_loss = self._on_deletion
 
     @property
     def finished(self) -> bool:
@@ -50,6 +58,7 @@ class Peer:
     def join(self) -> bool:
         """Wait until this peer holds the group's state. False if it was told to stop first."""
         while not self.stop:
+            self._sweeper.sweep_if_due()  # at first, of the checkpoint that was read
             self._exchange_state()
             # The list of members, which the seeds depend on, may lag the state by one poll.
             if self.accumulator.connected() and self.group.active():
@@ -64,6 +73,8 @@ class Peer:
         self._take_snapshot_if_due()  # the last leader may have died before it could
         while not (self.stop or self.finished):
             self._exchange_state()
+            if self.displaced:
+                break
             if accumulator.has_gradients():
                 self._apply_update()
                 symptoms.examine(len(self.group.members()))
@@ -87,6 +98,8 @@ class Peer:
         Returns whether this peer wrote the checkpoint, which only one of those that leave does.
         """
         was_member = self.accumulator.connected()
+        has_own_disk = was_member and self._has_own_disk()
+        self.evaluator.dismiss()
         self.accumulator.request_leave()
         while not self.accumulator.has_left():
             self._exchange_state()
@@ -97,17 +110,35 @@ class Peer:
         should_save = self.accumulator.should_save()
         if was_member or should_save:
             row = self.monitor.report()
-        if not should_save:
+        if self.displaced:
+            self.checkpointer.writer.drain()
+            set_run_aside(self.directory.savedir, self.displaced)
+        if not (should_save or has_own_disk or (was_member and self.displaced)):
             return False
+        self.tenancy.announce_leaving()
         has_written = self.checkpointer.save_last(row)
-        self.backlog.publish(self.checkpointer.save)
-        return has_written
+        if should_save:
+            self.backlog.publish(self.checkpointer.writer)
+        self.checkpointer.writer.drain()
+        return has_written and should_save
+
+    def _has_own_disk(self) -> bool:
+        """Then it keeps a copy, so that losing the leader's disk loses no run."""
+        return not self.tenancy.shares_disk_with(self.accumulator.get_leader())
+
+    def _on_deletion(self) -> None:
+        log.warning("%s was deleted, and is made again.", self.directory.savedir)
+        self.checkpointer.save_soon()
+        self.directory.restore()
 
     def _exchange_state(self) -> None:
+        held = self.accumulator.progress().run_id
         self.group.update()
         self.accumulator.update()
         if self.accumulator.has_new_state():
             self.replica.load_state_dict(self.accumulator.state())
+            if held and held != self.accumulator.progress().run_id:
+                self.displaced = held
         if self.accumulator.wants_state():
             self.accumulator.set_state(self.replica.state_dict())
 
@@ -124,7 +155,7 @@ class Peer:
 
     def _take_snapshot_if_due(self) -> None:
         progress = self.accumulator.progress()
-        if self.backlog.is_due(progress.steps) and not self.backlog.pass_over(progress):
+        if self.backlog.is_due(progress.steps) and not self.displaced:
             self.backlog.hold(progress, self.checkpointer.snapshot(self._report()))
 
     def _report(self) -> Row:
@@ -140,14 +171,21 @@ class Peer:
             books.num_previous_leaders = self.directory.link_leader(books.num_previous_leaders) + 1
             self.backlog.look_again()
         elif self._leading and not leading:
-            self.evaluator.close()
+            self.evaluator.dismiss()
         self._leading = leading
         if self.monitor.is_due():
             self._report()
         self.monitor.glance_if_due()
-        if not leading:
-            self.backlog.let_go()
-        elif not self.finished:  # the last save decides who plays the last evaluations
-            self.checkpointer.save_if_due()
-            self.backlog.publish(self.checkpointer.save)
+        checkpointer = self.checkpointer
+        checkpointer.writer.check()
+        self.code_check.compare_if_due()
+        if self.finished:  # the last save decides who plays the last evaluations
+            return
+        if leading:
+            checkpointer.save_if_due()
+            self.backlog.publish(checkpointer.writer, checkpointer.save)
             self.evaluator.attend(self.accumulator.progress().run_id)
+            return
+        self.backlog.let_go(checkpointer.writer)
+        if self.accumulator.connected() and self._has_own_disk():
+            checkpointer.save_if_due()

@@ -13,6 +13,7 @@ from elasticrl.algorithms.optimizer import ClippedOptimizer
 from elasticrl.checkpoint.format import Bookkeeping
 from elasticrl.checkpoint.format import progress_of as progress_of  # where the first release had it
 from elasticrl.cluster import Progress, Update
+from elasticrl.cluster.averaging.gradients import all_finite
 from elasticrl.config.schedules import Schedules
 from elasticrl.stats import Statistics
 
@@ -105,7 +106,7 @@ class Replica:
         return {name: state for name, state in states.items() if state}
 
     def is_finite(self) -> bool:
-        return all(each.isfinite().all() for each in self.modules.parameters())
+        return all_finite([each.detach() for each in self.modules.parameters()])
 
     def _take_in(self, delta: Statistics, *, about_updates: bool) -> None:
         self.statistics.merge(delta)

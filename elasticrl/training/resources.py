@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import os
 import platform
 import time
@@ -16,6 +17,7 @@ from elasticrl.errors import UserError
 SMALLEST_MODEL_WORTH_A_THREAD = 1_000_000
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 SECONDS_BETWEEN_SWEEPS = 60.0
+TRIMS_FOR_EACH_SWEEP = 12
 
 
 class CorePlan(NamedTuple):
@@ -71,20 +73,22 @@ def keep_freed_memory() -> None:
 
 
 class MemorySweeper:
-    """Now and then, hands back what regrouping, serving the state and saving have left behind.
+    """Now and then, hands back the memory that is free, and more rarely collects garbage first.
 
-    Faults leave large buffers in reference cycles, and the allocator keeps whatever is freed.
+    The allocator keeps whatever is freed, and batches of ever other sizes fit ever worse into it.
     Without this, each new peak would stay resident for good.
     """
 
     def __init__(self, interval: float = SECONDS_BETWEEN_SWEEPS) -> None:
         self._interval = interval
-        self._last = time.monotonic()
+        self._collected, self._trimmed = time.monotonic(), -math.inf
+        self._libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
     def sweep_if_due(self) -> None:
-        if time.monotonic() - self._last < self._interval:
-            return
-        gc.collect()
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
-        self._last = time.monotonic()
+        now = time.monotonic()
+        if now - self._collected >= self._interval:
+            gc.collect()
+            self._collected = now
+        if self._libc and now - self._trimmed >= self._interval / TRIMS_FOR_EACH_SWEEP:
+            self._libc.malloc_trim(0)
+            self._trimmed = time.monotonic()

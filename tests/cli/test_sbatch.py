@@ -101,7 +101,19 @@ def test_settings_reach_the_peer_intact_from_any_folder(sbatch, tmp_path):
 def test_options_are_told_from_settings():
     words = "seed=1 --export A=b --exclusive lr=2 -x node1 -H --gres=gpu:1 --nice group=g"
     options = ["--export=A=b", "--exclusive", "-xnode1", "-H", "--gres=gpu:1", "--nice"]
-    assert separate(words.split()) == (options, ["seed=1", "lr=2", "group=g"])
+    assert separate(words.split(), ["seed", "lr", "group"]) == (
+        options,
+        ["seed=1", "lr=2", "group=g"],
+    )
+
+
+@pytest.mark.parametrize("flag", ["--spread-segments", "--oom-kill-step", "--of-next-year", "-Z"])
+def test_no_option_swallows_a_setting(sbatch, flag):
+    script = sbatch(
+        "--dry", flag, "seed=7", flag, "env.kwargs.a=1", "--acctg-freq", "task=30", flag
+    ).out
+    assert directives(script)[-4:] == [flag, flag, "--acctg-freq=task=30", flag]
+    assert "seed=7" in script.split() and "env.kwargs.a=1" in script.split()
 
 
 @pytest.mark.parametrize(
@@ -111,7 +123,7 @@ def test_options_are_told_from_settings():
         (["-n", "-1"], "not a whole number"),
         (["--array", "0-3"], "-n says how many"),
         (["--wrap=true"], "--wrap cannot"),
-        (["--comment"], "needs a value"),
+        (["--exclusive", "totl_steps=1"], "it is spelled 'total_steps'"),
         (["--comment", "a\nb"], "line break"),
         (["-n", "2", "local_name=me"], "same local_name"),
         (["-n", "0", "connect=127.0.0.1:1"], "no broker job"),

@@ -1,5 +1,6 @@
 """What torch.distributed does and how we work around it, so that a new release tells us."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from elasticrl.cluster import parse_address, read_directory
 from elasticrl.cluster.net.doorbell import Doorbell
 from elasticrl.cluster.net.line import Line
 from elasticrl.cluster.net.transport import LinkError, Mesh, RefusedError, Store
+from elasticrl.files import Spool
 from tests.cluster.rig import ROOT, wait_for
 
 
@@ -51,6 +53,26 @@ def test_gather_takes_messages_of_any_sizes(connect, pool):
     for sizes in [(0, 0, 0), (1, 312, 5), (0, 313, 1), (100_000, 0, 7)]:
         messages = [bytes([rank + 1]) * size for rank, size in enumerate(sizes)]
         assert list(pool.map(Mesh.gather, meshes, messages)) == [messages] * 3
+
+
+@pytest.mark.parametrize("size", [1, 1000, 9_000_001])
+def test_a_halved_sum_is_close_to_the_plain_one_and_the_same_on_all_ranks(connect, pool, size):
+    meshes, plain = connect(3), [torch.rand(size) * scale for scale in (1e-3, 1.0, 1e3)]
+    halved = [each.clone() for each in plain]
+    list(pool.map(Mesh.all_reduce, meshes, plain))
+    list(pool.map(Mesh.all_reduce_halved, meshes, halved))
+    torch.testing.assert_close(halved[0], plain[0], rtol=2**-7, atol=0)
+    assert all(torch.equal(each, halved[0]) for each in halved)
+    assert torch.equal(halved[0], halved[0].bfloat16().float())
+
+
+@pytest.mark.parametrize("targets", [[0], [0, 2], []])
+def test_a_frame_reaches_just_its_targets(connect, pool, targets):
+    data = os.urandom(5_000_003)
+    frames = [None, Spool.of(lambda file: file.write(data)), None]
+    got = pool.map(lambda mesh, own: mesh.send(own, len(data), 1, targets), connect(3), frames)
+    wanted = [data if rank in targets else None for rank in range(3)]
+    assert [each and b"".join(each.pieces()) for each in got] == wanted
 
 
 @pytest.mark.parametrize("shape", [(), (5, 200), (100_000,)], ids=["scalar", "direct", "ring"])

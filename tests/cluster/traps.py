@@ -13,7 +13,7 @@ STEPS = {
     "status": (Epoch, "exchange"),
     "payloads": (Mesh, "gather_sized"),
     "reduce": (Mesh, "all_reduce"),
-    "state": (Mesh, "broadcast"),
+    "state": (Mesh, "send"),
     "ask": (Matchmaker, "_ask"),
     "prepare": (MeshBuilder, "_build"),
     "rendezvous": (MeshBuilder, "_post"),

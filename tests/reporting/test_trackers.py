@@ -1,6 +1,7 @@
 """The real clients. wandb is offline."""
 
 import sys
+import time
 
 import pytest
 import torch
@@ -101,3 +102,19 @@ def test_an_evaluation_is_logged_at_the_steps_of_its_weights(reporter, tmp_path)
     assert [(each[STEPS], each[EVALUATED]) for each in run.history if EVALUATED in each] == [
         (100, 7)
     ]
+
+
+def test_the_next_leader_waits_for_the_last_ones_wandb_client(reporter, tmp_path, caplog):
+    def clients():
+        return caplog.text.count("Logging to wandb")
+
+    with reporter("bee", wandb=True) as second, reporter("ant", wandb=True) as first:
+        first(row(100))
+        wait_for(clients, "the first client")
+        second(row(200))
+        wait_for(lambda: len(list(tmp_path.glob("run/.live/wandb/*.json"))) == 2, "the second")
+        time.sleep(0.5)
+        assert not (tmp_path / "run/peers/bee/wandb.log").exists(), "its client has started"
+        first(row(150))
+    histories = [[each[STEPS] for each in run.history] for run in wandb_runs(tmp_path)]
+    assert histories == [[100, 150], [200]]

@@ -5,7 +5,7 @@ import functools
 import os
 import time
 
-from elasticrl.cli.lifetime import run_until_stopped
+from elasticrl.cli.lifetime import run_to_exit
 from elasticrl.slurm import requeue
 
 
@@ -25,4 +25,4 @@ if __name__ == "__main__":
     parser.add_argument("--longest-outage", type=float, default=300)
     args = parser.parse_args()
     requeue.LONGEST_OUTAGE = args.longest_outage
-    run_until_stopped(functools.partial(idle, args.seconds_to_save))
+    run_to_exit(functools.partial(idle, args.seconds_to_save))

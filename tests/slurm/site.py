@@ -49,7 +49,7 @@ class Site:
         self._daemons.until_said("SLURM_CONF=")
         conf = re.search(r"SLURM_CONF=(\S+)", self._daemons.output)[1]
         self._folder = Path(conf).parent
-        self.env = {"SLURM_CONF": conf, "PYTHONPATH": str(ROOT)}
+        self.env = {"SLURM_CONF": conf, "PYTHONPATH": str(ROOT), "XDG_STATE_HOME": str(lab.folder)}
         self.common_node, *self._free = (f"node{index}" for index in range(nodes + 1))
         self._lock = threading.Lock()
 

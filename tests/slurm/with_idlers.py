@@ -92,6 +92,15 @@ def a_person_sends_sigterm(site, folder):
     assert site.ending(job) == ("COMPLETED", 0)
 
 
+def a_job_that_keeps_crashing_is_requeued_three_times(site, folder):
+    job, output = _start(site, folder, site.common_node), folder / "out"
+    for run, number in enumerate([signal.SIGKILL, signal.SIGSEGV, signal.SIGKILL, signal.SIGKILL]):
+        _until_idling(output, run)
+        os.kill(int(re.findall(r"as process (\d+)", output.read_text())[-1]), number)
+    until(lambda: "is given up" in output.read_text(), "the last crash")
+    assert site.ending(job) == ("FAILED", 3)
+
+
 def no_requeue_is_obeyed(site, folder):
     job = _start(site, folder, site.common_node, "--no-requeue")
     site.run("scancel", "--batch", "--signal=USR1", job)
@@ -158,6 +167,7 @@ SCENARIOS = (
     a_time_limit_that_is_brought_forward,
     srun_under_a_shell_that_traps_sigterm,
     a_person_sends_sigterm,
+    a_job_that_keeps_crashing_is_requeued_three_times,
     no_requeue_is_obeyed,
     a_warned_task_requeues_only_itself,
     a_cancelling_partition_kills_a_job_that_saves_slowly,

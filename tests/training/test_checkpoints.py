@@ -11,11 +11,19 @@ import torch
 
 from elasticrl.checkpoint import folder as checkpoints
 from elasticrl.checkpoint.format import read_checkpoint
+from elasticrl.checkpoint.writer import Writer
 from elasticrl.errors import UserError
 from elasticrl.training import launch
 from tests.shared_data import reference
 
 OFTEN = ("checkpoint_interval=1e-6", "checkpoint_history_interval=1e-9", "total_steps=320")
+
+
+@pytest.fixture(autouse=True)
+def a_disk_that_keeps_up(monkeypatch):
+    """So that every state that is due gets written."""
+    submit = Writer.submit
+    monkeypatch.setattr(Writer, "submit", lambda self, *job: (submit(self, *job), self.drain()))
 
 
 def flip_a_byte_of_the_weights(path):

@@ -47,6 +47,11 @@ class Archive:
             except (FileNotFoundError, UserError) as error:
                 require(not path.exists(), str(error))  # history is pruned at any time
 
+    def expect_deletion(self) -> None:
+        """`checkpoint.tar` must come back no further behind. The best files may start afresh."""
+        self.latest, self._stamps = None, {}
+        self._ranks = {CHECKPOINT: self._ranks[CHECKPOINT]}
+
     def is_being_written(self) -> bool:
         return any(self._savedir.glob(f"{CHECKPOINT}.tmp.*"))
 

@@ -10,6 +10,7 @@ import gc
 import importlib
 import json
 import os
+import runpy
 import signal
 import sys
 import time
@@ -63,6 +64,10 @@ def main() -> int:
     if (request := serve()) is None:
         return 0
     become_a_job(request["output"], adopter)
+    if request["storage"]:
+        runpy.run_path(os.path.join(os.path.dirname(__file__), "storage.py"))["obey"](
+            *request["storage"]
+        )
     return run_command(request["command"], request["command"], request["arguments"])
 
 

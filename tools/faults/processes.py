@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -119,10 +120,13 @@ class Nursery:
         )
         self._strangers.add(self._server.pid)
 
-    def start(self, name: str, command: str, arguments: list[str]) -> Process:
+    def start(
+        self, name: str, command: str, arguments: list[str], storage: Sequence[Path] = ()
+    ) -> Process:
         assert self._server.stdin and self._server.stdout
         output = self._outputs / f"{name}.txt"
         request = {"command": command, "arguments": arguments, "output": str(output)}
+        request["storage"] = list(map(str, storage))
         print(json.dumps(request), file=self._server.stdin, flush=True)
         if not (answer := self._server.stdout.readline()):
             raise ChildProcessError("The fork server has ended; it says why above.")

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -27,6 +28,9 @@ class Site:
     ) -> None:
         """`arguments` are those that all peers share."""
         self.savedir = folder / "run"
+        #: What the peers' storage is to do: see `storage.py`.
+        self.orders = folder / "storage.json"
+        self._logs = folder / "peers"
         self.ledger, self.archive = ledger, Archive(self.savedir)
         self.usage = Usage(folder / "usage.jsonl", self.savedir)
         self.nursery = Nursery(folder, patience)
@@ -53,13 +57,24 @@ class Site:
     def start_peer(self, *settings: str) -> Process:
         name = f"peer{self.nursery.started}"
         own = [f"connect={self._address}", f"savedir='{self.savedir}'", f"local_name={name}"]
-        self.peers.append(self.nursery.start(name, "peer", [*self._arguments, *own, *settings]))
+        # The logs are the evidence, so they are kept off the storage that fails.
+        own.append(f"localdir='{self._logs / name}'")
+        arguments, storage = [*self._arguments, *own, *settings], [self.orders, self.savedir]
+        self.peers.append(self.nursery.start(name, "peer", arguments, storage))
         self._tails[name] = Tail(self.localdir(self.peers[-1]) / "metrics.jsonl")
         self.note("start", name=name, settings=settings)
         return self.peers[-1]
 
+    def delete_savedir(self) -> None:
+        """At one stroke, since peers are writing to it."""
+        self.look()
+        doomed = self.savedir.rename(self.savedir.with_name("deleted"))
+        self.archive.expect_deletion()
+        shutil.rmtree(doomed, ignore_errors=True)
+        self.note("delete")
+
     def localdir(self, peer: Process) -> Path:
-        return self.savedir / "peers" / peer.name
+        return self._logs / peer.name
 
     def staying(self) -> list[Process]:
         return [peer for peer in self.peers if peer.staying]

@@ -9,7 +9,7 @@ from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM, Signals
 
 from elasticrl.signals import LEAVE_SIGNALS
 
-from . import require
+from . import require, storage
 from .processes import REACHES, Process
 from .site import TICK_SECONDS, Site
 
@@ -41,7 +41,7 @@ class Storm:
         self._site, self._plan = site, plan
         self._random = random.Random(plan.seed)
         self._thaws: list[tuple[float, Process]] = []
-        self._broker_back_at = 0.0
+        self._broker_back_at = self._storage_well_at = 0.0
         self._veteran: Process | None = None
 
     def blow(self) -> None:
@@ -63,6 +63,7 @@ class Storm:
             self._strike_all: 4,
             self._add: 6,
             self._strike_broker: 15,
+            self._spoil_storage: 30,
         }
         draw.choices(list(weights), list(weights.values()))[0]()
 
@@ -83,7 +84,14 @@ class Storm:
         assert site.broker
         if number := draw.choice([None, SIGKILL, SIGSTOP]):
             self._send("broker", [site.broker], number)
-        if not self._veteran and draw.random() < 0.5:
+        if draw.random() < 0.5:
+            site.delete_savedir()
+            self.faults["delete savedir"] += 1
+            if self._veteran or draw.random() < 0.5:
+                site.until(lambda: site.archive.latest, "the checkpoint to be written again")
+            else:
+                self.stop_all(draw.choice(LEAVE_SIGNALS))
+        elif not self._veteran and draw.random() < 0.5:
             self.stop_all(draw.choice(LEAVE_SIGNALS))
         elif len(site.peers) > 1 and (peers := self._mortals(site.leaders())):
             self._send("peer", peers[:1], draw.choice([SIGKILL, SIGSTOP, SIGTERM]))
@@ -135,6 +143,19 @@ class Storm:
             self._send(
                 "broker", [broker], draw.choice([SIGKILL, SIGKILL, SIGSTOP, SIGSTOP, SIGTERM])
             )
+
+    def _spoil_storage(self) -> None:
+        """With a second of health between two spells, or a peer would rightly give up."""
+        draw, seconds = self._random, self._random.uniform(0.1, 1.5)
+        if time.monotonic() < self._storage_well_at + 1.0:
+            return
+        self._storage_well_at = time.monotonic() + seconds
+        if is_slow := draw.random() < 0.4:
+            storage.announce(self._site.orders, seconds, delay=draw.uniform(0.2, 2.0))
+        else:
+            storage.announce(self._site.orders, seconds, code=draw.choice(storage.ERRORS))
+        self.faults[kind := "slow storage" if is_slow else "storage errors"] += 1
+        self._site.note(kind, seconds=seconds)
 
     def _strike_one(self, number: Signals) -> None:
         site, draw = self._site, self._random

@@ -18,6 +18,7 @@ from elasticrl.cluster.averaging.commit import record
 from elasticrl.cluster.averaging.gradients import Gradients
 from elasticrl.cluster.averaging.inbox import Delivery, Inbox, Snapshot
 from elasticrl.cluster.averaging.outbox import Outbox, Parcel
+from elasticrl.cluster.averaging.provisional import Provisional
 from elasticrl.cluster.averaging.rounds import Decision, Offer, Report, Rules
 from elasticrl.cluster.averaging.status_logger import StatusLogger
 from elasticrl.cluster.averaging.sync_state import SyncState
@@ -42,6 +43,7 @@ class Averager:
         self.own_rules = Rules()
         self.arithmetic = ""
         self.resync_interval = 100
+        self.provisional = Provisional()
         self.computing_since: float | None = None
         self.pace = self.next_audit = 0.0
 
@@ -108,7 +110,10 @@ class Averager:
     def describe(self) -> dict[str, Any]:
         head = self.inbox.head
         fields = {"steps": head.steps, "version": head.version, "run_id": head.run_id}
-        return fields | {"is_leader": self.leads}
+        return fields | {
+            "is_leader": self.leads,
+            "provisional": self.provisional.holds_for(head.run_id),
+        }
 
     def is_needed(self) -> bool:
         """Leaving now would take the group's state away from members that stay."""
@@ -142,7 +147,7 @@ class Averager:
         if self._rank in decision.strangers:
             raise UserError(
                 "Cannot join the group: it trains another run than this peer holds. "
-                "Use another group, or start this peer without its checkpoint."
+                "Two trained runs never merge: give one of them another group."
             )
         if decision.strangers:
             return
@@ -154,7 +159,7 @@ class Averager:
             self._obey(table, decision)
         try:
             if decision.sender is not None:
-                self._move_state(state, table[decision.sender].state_bytes, decision.sender, mesh)
+                self._move_state(state, table, decision.sender, mesh)
             if size := table[decision.leader].buffer_bytes:
                 self._move_buffers(buffers, size, decision.leader, mesh)
             if decision.batch.taken:
@@ -187,6 +192,7 @@ class Averager:
             audit=self.inbox.audit,
             owes_audit=self.inbox.audit_due is not None,
             calls_audit=now >= self.next_audit,
+            provisional=self.provisional.holds_for(head.run_id),
         )
 
     def _obey(self, table: Sequence[Report], decision: Decision) -> None:
@@ -196,6 +202,8 @@ class Averager:
         self._group_rules, self._group_version = table[decision.leader].rules, decision.best.version
 
         self.sync.review(decision, rank, row.away)
+        if decision.established and rank in decision.holders:
+            self.provisional.end()
         if self.sync.forked:
             self.outbox.drop_older_than(math.inf)
         if self.inbox.base is not None and row.needs is None:
@@ -220,13 +228,18 @@ class Averager:
         if self.arithmetic != table[decision.leader].arithmetic:
             self.status_logger.drifts(self.resync_interval)
 
-    def _move_state(self, state: Snapshot | None, size: int, sender: int, mesh: Mesh) -> None:
+    def _move_state(
+        self, state: Snapshot | None, table: Sequence[Report], sender: int, mesh: Mesh
+    ) -> None:
         state = state if sender == self._rank else None
         label = mesh.gather(pack(astuple(state.progress)) if state else b"")[sender]
-        frame = state.frame if state else torch.empty(size, dtype=torch.uint8)
-        mesh.broadcast(frame, sender)
-        with self.lock:
-            self.sync.receive(Snapshot(Progress(*unpack(label)), frame))
+        askers = [
+            rank for rank, row in enumerate(table) if row.needs is not None and rank != sender
+        ]
+        frame = mesh.send(state and state.frame, table[sender].state_bytes, sender, askers)
+        if frame is not None:
+            with self.lock:
+                self.sync.receive(Snapshot(Progress(*unpack(label)), frame))
 
     def _move_buffers(self, own: torch.Tensor | None, size: int, leader: int, mesh: Mesh) -> None:
         frame = own if self.leads and own is not None else torch.empty(size, dtype=torch.uint8)
@@ -248,9 +261,12 @@ class Averager:
         update, after = record(decision.best, self.members, table, taken, payloads)
         flat = self.outbox.share_of_mean(parcels, update.samples)
         self._gradients.all_reduce(flat, mesh)
+        delivery = Delivery(update, after, flat.views, flat, decision.audited)
+        if self.inbox.is_backed_up() and (parked := self._gradients.park(flat)):
+            delivery = delivery._replace(grads=(), flat=None, parked=parked)
         with self.lock:
             self._reducing = False
-            self._receive(Delivery(update, after, flat.views, flat, decision.audited))
+            self._receive(delivery)
             drifted = after.version - self.sync.fetched_at >= self.resync_interval
             if drifted and self.arithmetic != table[decision.leader].arithmetic:
                 self.sync.resync()

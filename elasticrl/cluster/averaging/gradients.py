@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import torch
 
+from elasticrl.cluster.net import codec
 from elasticrl.cluster.net.transport import Mesh
 from elasticrl.errors import UserError
+from elasticrl.files import Spool
 
 _ALIGN = 16
-_SPARE_BUFFERS = 3
+_SPARE_BUFFERS, _SPARE_BYTES = 3, 32 << 20
 
 
 class Flat(NamedTuple):
@@ -44,6 +46,8 @@ class Gradients:
             self._offsets.append(self._offsets[-1] + -(-parameter.numel() // _ALIGN) * _ALIGN)
         self._length = max(self._offsets[-1], 1)
         self.nbytes = self._length * self._dtype.itemsize
+        #: Whether gradients travel as bfloat16.
+        self.is_halved = False
         # Fresh memory costs more in page faults than the copy into it, so buffers are reused.
         self._spare: list[Flat] = []
         self._pinned: torch.Tensor | None = None
@@ -89,18 +93,34 @@ class Gradients:
         return flat
 
     def release(self, flat: Flat) -> None:
-        if len(self._spare) < _SPARE_BUFFERS:
+        if len(self._spare) < min(_SPARE_BUFFERS, max(1, _SPARE_BYTES // self.nbytes)):
             self._spare.append(flat)
 
+    def park(self, flat: Flat) -> Spool | None:
+        """Move a large buffer's values out of memory, and release it."""
+        if self.nbytes <= _SPARE_BYTES:
+            return None
+        values = codec.bytes_of(flat.data).cpu().numpy().data
+        parked = Spool.of(lambda file: file.write(values), self.nbytes)
+        self.release(flat)
+        return parked
+
+    def fetch(self, parked: Spool) -> Flat:
+        flat = self._buffer()
+        codec.fill(on_cpu := flat.data.cpu(), parked)
+        flat.data.copy_(on_cpu)
+        return flat
+
     def all_reduce(self, flat: Flat, mesh: Mesh) -> None:
+        add_up = mesh.all_reduce_halved if self.is_halved else mesh.all_reduce
         if flat.data.is_cpu:
-            mesh.all_reduce(flat.data)
+            add_up(flat.data)
             return
         # Kept only after success: a collective that failed may still write to it.
         pinned, self._pinned = self._pinned, None
         if pinned is None:
             pinned = torch.empty(self._length, dtype=self._dtype, pin_memory=flat.data.is_cuda)
-        mesh.all_reduce(pinned.copy_(flat.data))
+        add_up(pinned.copy_(flat.data))
         flat.data.copy_(pinned)
         self._pinned = pinned
 

@@ -10,6 +10,7 @@ from elasticrl.cluster.averaging.gradients import Flat
 from elasticrl.cluster.averaging.rounds import Audit
 from elasticrl.cluster.progress import Progress, Update
 from elasticrl.cluster.uid import create_uid
+from elasticrl.files import Spool
 
 _MAX_BYTES = 256 << 20
 _FEWEST_UPDATES, _MOST_UPDATES = 8, 1024
@@ -23,11 +24,13 @@ class Delivery(NamedTuple):
     #: The buffer that `grads` are views of, if any.
     flat: Flat | None
     audited: bool = False
+    #: In place of `grads` and `flat`, for a large one that has to wait.
+    parked: Spool | None = None
 
 
 class Snapshot(NamedTuple):
     progress: Progress
-    frame: torch.Tensor
+    frame: Spool
 
 
 class Inbox:
@@ -51,6 +54,10 @@ class Inbox:
         #: While following: the group's state when that began, and its updates since.
         self.base: Progress | None = None
         self._backlog: list[Delivery] = []
+
+    def is_backed_up(self) -> bool:
+        """Whether an update that came now would not be the next thing to be applied."""
+        return bool(self.queue or self.snapshot or self.base)
 
     def put(self, delivery: Delivery) -> bool:
         """Queue an update. If there are too many, forget them all and return false."""

@@ -83,6 +83,8 @@ class Report(NamedTuple):
     #: It has yet to hash an update that was marked for an audit.
     owes_audit: bool = False
     calls_audit: bool = False
+    #: Its run began from nothing a moment ago, and gives way to one that did not.
+    provisional: bool = False
 
     @property
     def progress(self) -> Progress:
@@ -127,10 +129,20 @@ class Decision(NamedTuple):
     batch: Batch = Batch((), ())
     #: All holders hash their state after this round's update.
     audited: bool = False
+    #: The group's run is not provisional.
+    established: bool = False
 
 
 def decide(table: Sequence[Report]) -> Decision:
     ranks = range(len(table))
+    established = {row.run_id for row in table if row.run_id and not row.provisional}
+    if established:
+        table = [
+            row
+            if row.run_id in ("", *established)
+            else row._replace(version=0, steps=0, run_id="", led=0)
+            for row in table
+        ]
     run_id = next((row.run_id for row in table if row.run_id), "")
     strangers = tuple(rank for rank in ranks if table[rank].run_id not in ("", run_id))
     if strangers:
@@ -158,9 +170,8 @@ def decide(table: Sequence[Report]) -> Decision:
     forked = {r for r in set(ranks) - set(holders) if table[r].sound}
     batch = choose_batch(table, table[leader].rules, best.version, excluded=forked)
     audited = table[leader].calls_audit and not any(table[rank].owes_audit for rank in holders)
-    return Decision(
-        best.progress, frozenset(holders), leader, (), diverged, server, sender, batch, audited
-    )
+    roles = leader, (), diverged, server, sender
+    return Decision(best.progress, frozenset(holders), *roles, batch, audited, bool(established))
 
 
 def _elect(table: Sequence[Report], holders: Sequence[int]) -> int:

@@ -58,7 +58,13 @@ class StatusLogger:
             self._leader = leader
             logger.info("%s is the leader", leader.name)
         before, self._best = self._best, decision.best
-        if (self._best.steps, self._best.version) < (before.steps, before.version):
+        if before.run_id and self._best.run_id not in ("", before.run_id):
+            logger.warning(
+                "A peer has brought a trained run (%s), which goes on in place of the one that "
+                "this peer had just begun",
+                self._best.run_id,
+            )
+        elif (self._best.steps, self._best.version) < (before.steps, before.version):
             logger.warning(
                 "No member holds version %d any more; this peer goes on from version %d",
                 before.version,
@@ -84,7 +90,12 @@ class StatusLogger:
             elif paces:
                 message = "%s is slow, and is not waited for: its last gradient took %.2f s"
                 self.warn(message, card.name, row.pace)
-            if row.away and now - self._away_since[card] > max(_HUNG_AFTER, limit):
+            # Until its first gradient, nothing says how long a peer's steps should take.
+            if (
+                row.away
+                and row.pace
+                and now - self._away_since[card] > max(_HUNG_AFTER, limit, 5 * row.pace)
+            ):
                 self.warn("The main loop of %s seems to hang", card.name)
             if row.stale:
                 self.warn("Dropped a gradient of %s: it was too old (max_gradient_lag)", card.name)

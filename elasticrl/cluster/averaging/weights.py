@@ -8,6 +8,7 @@ import xxhash
 
 from elasticrl.cluster.averaging.gradients import all_finite
 from elasticrl.cluster.net import codec
+from elasticrl.files import Spool
 
 
 class Weights:
@@ -36,26 +37,32 @@ class Weights:
     def finite(self) -> bool:
         return all_finite([tensor.detach() for tensor in (*self.parameters, *self.extra())])
 
-    def pack_state(self, state: Any) -> torch.Tensor:
-        return codec.encode((self.parameters, self.buffers, state), self._classes)
+    def pack_state(self, state: Any) -> Spool:
+        value = self.parameters, self.buffers, state
+        return codec.spooled(value, self._classes, self._replicated())
 
-    def load_state(self, frame: torch.Tensor) -> Any:
+    @torch.no_grad()
+    def load_state(self, frame: Spool) -> Any:
         """Overwrite parameters and buffers in place; returns what was packed with them."""
-        parameters, buffers, state = codec.decode(frame, self._classes)
+        parameters, buffers, state = codec.decode(frame, self._classes, self._replicated())
         _overwrite(self.parameters + self.buffers, parameters + buffers)
         return state
 
     def pack_buffers(self) -> torch.Tensor:
         return codec.encode(self.buffers, self._classes)
 
+    @torch.no_grad()
     def load_buffers(self, frame: torch.Tensor) -> None:
         _overwrite(self.buffers, codec.decode(frame, self._classes))
 
+    def _replicated(self) -> list[torch.Tensor]:
+        return [*self.parameters, *self.buffers, *self.extra()]
 
-@torch.no_grad()
+
 def _overwrite(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
     for target, value in zip(targets, values, strict=True):
-        target.copy_(value)
+        if value is not target:
+            target.copy_(value)
 
 
 def _describe(tensors: Sequence[torch.Tensor]) -> str:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from elasticrl.cluster.address import on_free_port
 from elasticrl.cluster.membership.broker_link import BrokerLink
 from elasticrl.cluster.membership.notices import Card, Notice
 from elasticrl.cluster.net.codec import pack, unpack
@@ -29,14 +30,14 @@ class Sighting(NamedTuple):
     error: Exception | None
 
 
-def open_store(host: str) -> Store:
+def open_store(host: str, ports: range = range(1)) -> Store:
     try:
-        return Store.serve(host)
+        return on_free_port(lambda port: Store.serve(host, port), ports)
     except OSError as error:
         reason = "it is not known" if isinstance(error, socket.gaierror) else error.strerror
         raise UserError(
             f"Cannot listen for other peers at {host}: {reason}. "
-            "Set advertise_host to an address of this machine that they can reach."
+            "Set advertise_host to an address, an interface or a subnet of this machine."
         ) from None
 
 

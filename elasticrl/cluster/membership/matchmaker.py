@@ -173,7 +173,7 @@ class Matchmaker:
             raise UserError(
                 f"Cannot join the group '{me.group}': {reason}. Peers must reach each other "
                 "directly, on any port: open the firewall between them, or set advertise_host "
-                "to an address that the others can reach."
+                "to an address that the others can reach. `elasticrl doctor` checks the way."
             )
         longest = _LONGEST_BACK_OFF if me.since else min(board.timeout, _LONGEST_BACK_OFF)
         pause = min(0.1 * 4 ** min(self._failures - 1, 8), longest)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from elasticrl.cluster.address import advertised_host, parse_ports
 from elasticrl.cluster.config import ClusterConfig
 from elasticrl.cluster.membership import rules
 from elasticrl.cluster.membership.board import Board, open_store
@@ -82,10 +83,16 @@ class Member:
             if self._shared.leave_by < math.inf:
                 raise _Finished
             self._pause(TICK)
-        store = open_store(config.advertise_host or host)
+        ports = parse_ports(config.ports)
+        store = open_store(advertised_host(config.advertise_host, host), ports)
         host, port = store.address
         card = Card(
-            create_uid(), self._rpc.get_name(), host, port, self._bell.listen(host), sort_order
+            create_uid(),
+            self._rpc.get_name(),
+            host,
+            port,
+            self._bell.listen(host, ports),
+            sort_order,
         )
         terms = {**terms, "IP version": 6 if ":" in host else 4}  # Gloo cannot mix the two.
         notice = Notice(card, group, terms=terms, **self._describe())

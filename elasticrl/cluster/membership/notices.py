@@ -71,6 +71,8 @@ class Notice(NamedTuple):
     steps: int = 0
     version: int = 0
     run_id: str = ""
+    #: Its run began from nothing a moment ago, and gives way to one that did not.
+    provisional: bool = False
     ask: Ask | None = None
     #: The view that the peer is connecting to while it trains on.
     plan: View | None = None

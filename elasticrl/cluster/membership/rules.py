@@ -25,11 +25,16 @@ def objection(me: Notice, other: Notice) -> str | None:
     ]
     if differences:
         return f"its settings differ: {'; '.join(differences)}. Match them, or use another group."
-    if me.run_id and other.run_id and me.run_id != other.run_id:
+    if (
+        me.run_id
+        and other.run_id
+        and me.run_id != other.run_id
+        and me.provisional == other.provisional
+    ):
         return (
             f"it trains another run ({other.run_id}, at version {other.version}) than this peer "
-            f"holds ({me.run_id}, at version {me.version}). Use another group, or start this "
-            "peer without its checkpoint."
+            f"holds ({me.run_id}, at version {me.version}). Two trained runs never merge: stop "
+            "the one that you do not want, or give it another group."
         )
     return None
 

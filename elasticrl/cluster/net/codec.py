@@ -4,18 +4,22 @@ A frame is the length of its outline, the outline in msgpack, and then the tenso
 """
 
 import dataclasses
-import math
 import sys
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import msgpack
 import numpy as np
 import torch
 
+from elasticrl.files import Spool
+
 Classes = dict[str, type]
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
 _ALIGN = 16
+_PIECE = 4 << 20
 
 
 def pack(plain: Any) -> bytes:
@@ -63,7 +67,16 @@ def frame_of(data: bytes) -> torch.Tensor:
 
 
 def encode(value: Any, classes: Classes) -> torch.Tensor:
-    """Copy `value` into a frame. Its dataclasses are noted in `classes`, for `decode`."""
+    """`spooled`, as a tensor of bytes."""
+    return frame_of(b"".join(spooled(value, classes).pieces()))
+
+
+def spooled(value: Any, classes: Classes, shared: Sequence[torch.Tensor] = ()) -> Spool:
+    """Copy `value` into a frame. Its dataclasses are noted in `classes`, for `decode`.
+
+    The reader may have counterparts of the `shared` tensors, and needs no room for those.
+    """
+    places = {id(tensor): [place, len(shared)] for place, tensor in enumerate(shared)}
     tensors: list[tuple[int, torch.Tensor]] = []
     size = 0
 
@@ -72,7 +85,8 @@ def encode(value: Any, classes: Classes) -> torch.Tensor:
         if isinstance(item, torch.Tensor):
             tensors.append((size, item))
             size += _aligned(item.nbytes)
-            return ["tensor", tensors[-1][0], str(item.dtype).removeprefix("torch."), [*item.shape]]
+            kind = str(item.dtype).removeprefix("torch.")
+            return ["tensor", tensors[-1][0], kind, [*item.shape], places.get(id(item))]
         if isinstance(item, np.ndarray):
             return ["array", outline(torch.from_numpy(item.copy()))]
         if isinstance(item, np.generic):
@@ -96,27 +110,39 @@ def encode(value: Any, classes: Classes) -> torch.Tensor:
         )
 
     header = pack(outline(value))
+    outline = None  # type: ignore[assignment]  # it refers to itself, and would keep the tensors until a garbage collection
     header = len(header).to_bytes(8, "little") + header
-    start = _aligned(len(header))
-    frame = torch.zeros(start + size, dtype=torch.uint8)
-    frame.numpy()[: len(header)] = np.frombuffer(header, np.uint8)
-    for offset, tensor in tensors:
-        frame[start + offset :][: tensor.nbytes].copy_(bytes_of(tensor))
-    return frame
+    spool = Spool(size)
+    views = (bytes_of(tensor).cpu().numpy().data for _, tensor in tensors)
+    for part in chain([memoryview(header)], views):
+        spool.file.write(part)
+        spool.file.write(bytes(-len(part) % _ALIGN))
+    spool.file.flush()
+    return spool
 
 
-def decode(frame: torch.Tensor, classes: Classes) -> Any:
-    """The value in a frame, with its tensors on the CPU."""
-    raw = frame.numpy()
-    end = 8 + int.from_bytes(raw[:8].tobytes(), "little")
-    body = frame[_aligned(end) :]
+def decode(
+    frame: torch.Tensor | Spool, classes: Classes, shared: Sequence[torch.Tensor] = ()
+) -> Any:
+    """The value in a frame. Its tensors are new and on the CPU, or are of `shared`, overwritten."""
+    source = (
+        frame if isinstance(frame, Spool) else Spool.of(lambda file: file.write(frame.numpy().data))
+    )
+    end = 8 + int.from_bytes(source.read(0, 8), "little")
 
     def build(item: Any) -> Any:
         match item:
-            case ["tensor", offset, dtype_name, shape]:
-                dtype = vars(torch)[dtype_name]
-                data = body[offset : offset + math.prod(shape) * dtype.itemsize]
-                return data.clone().view(dtype).reshape(shape)
+            case ["tensor", offset, kind, shape, place]:
+                tensor = torch.empty(shape, dtype=vars(torch)[kind])
+                own = shared[place[0]] if place and place[1] == len(shared) else tensor
+                fits = (own.shape, own.dtype) == (tensor.shape, tensor.dtype)
+                if fits and own.is_cpu and own.is_contiguous():
+                    tensor = own
+                fill(tensor, source, _aligned(end) + offset)
+                if fits and own is not tensor:
+                    return own.copy_(tensor)
+                torch.autograd.graph.increment_version(tensor)
+                return tensor
             case ["int", digits]:
                 return int(digits, 16)
             case ["array", tensor]:
@@ -134,7 +160,18 @@ def decode(frame: torch.Tensor, classes: Classes) -> Any:
                 return instance
         return item
 
-    return build(unpack(raw[8:end].tobytes()))
+    try:
+        return build(unpack(source.read(8, end - 8)))
+    finally:
+        build = None  # type: ignore[assignment]  # it refers to itself, and would keep the frame until a garbage collection
+
+
+def fill(tensor: torch.Tensor, source: Spool, offset: int = 0) -> None:
+    """A contiguous tensor on the CPU."""
+    array = bytes_of(tensor).numpy()
+    for start in range(0, len(array), _PIECE):
+        part = array[start : start + _PIECE]
+        part[:] = np.frombuffer(source.read(offset + start, len(part)), np.uint8)
 
 
 def _aligned(size: int) -> int:

@@ -10,7 +10,7 @@ import socket
 import time
 from collections.abc import Iterable
 
-from elasticrl.cluster.address import Address, family_of
+from elasticrl.cluster.address import Address, family_of, on_free_port
 
 
 class Doorbell:
@@ -25,11 +25,11 @@ class Doorbell:
         self._local.register(self._inside, select.POLLIN)
         self._both.register(self._inside, select.POLLIN)
 
-    def listen(self, host: str) -> int:
+    def listen(self, host: str, ports: range = range(1)) -> int:
         """Accept rings at this address; returns the port."""
-        self._outside = socket.socket(family_of(host), socket.SOCK_DGRAM)
+        self._outside = outside = socket.socket(family_of(host), socket.SOCK_DGRAM)
         self._outside.setblocking(False)
-        self._outside.bind((host, 0))
+        on_free_port(lambda port: outside.bind((host, port)), ports)
         self._both.register(self._outside, select.POLLIN)
         return self._outside.getsockname()[1]
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from elasticrl.cluster.address import Address, family_of, format_address, is_wildcard
 from elasticrl.cluster.net.threads import spawn
+from elasticrl.files import Spool
 
 _ABSENT = b"\0absent"
 _SLICE = timedelta(milliseconds=50)
@@ -215,9 +216,52 @@ class Mesh:
         for other in others:  # In one order, so that all ranks round alike.
             tensor.add_(other)
 
+    def all_reduce_halved(self, tensor: torch.Tensor) -> None:
+        """`all_reduce` of a flat tensor, with bfloat16 on the wire.
+
+        Each member adds up one share in full precision and sends it to all. So every value is
+        rounded twice, however many members there are, and all end with the same bits.
+        """
+        for piece in tensor.split(2 * _PIECE):
+            sent = torch.zeros(self.size, -(-len(piece) // self.size), dtype=torch.bfloat16)
+            received = torch.empty_like(sent)
+            sent.view(-1)[: len(piece)] = piece
+            self._finish(self._group.alltoall_base(received, sent, [], []))
+            sent[:] = received.sum(0, dtype=tensor.dtype)
+            self._finish(self._group.alltoall_base(received, sent, [], []))
+            piece.copy_(received.view(-1)[: len(piece)])
+
     def broadcast(self, frame: torch.Tensor, source: int) -> None:
         for piece in frame.split(_PIECE):
             self._finish(self._group.broadcast(piece, source))
+
+    def send(
+        self, frame: Spool | None, size: int, source: int, targets: Sequence[int]
+    ) -> Spool | None:
+        """From one member to some, who get it back. All must call this.
+
+        A timed wait on Gloo's own `send` would kill the group, so each piece is an all-to-all. The
+        others get one byte of it, which keeps them in step and so within their timeouts.
+        """
+        result = Spool(size) if self.rank in targets else None
+        step = max(_PIECE // max(len(targets), 1), 1 << 16)
+        for start in range(0, size if targets else 0, step):
+            length = min(step, size - start)
+            out = [length if frame and rank in targets else 1 for rank in range(self.size)]
+            back = [
+                length if result is not None and rank == source else 1 for rank in range(self.size)
+            ]
+            piece = frame.read(start, length) if frame else b"?"
+            sent = torch.frombuffer(
+                bytearray().join(piece[:count] for count in out), dtype=torch.uint8
+            )
+            received = torch.empty(sum(back), dtype=torch.uint8)
+            self._finish(self._group.alltoall_base(received, sent, back, out))
+            if result is not None:
+                result.file.write(received[source : source + length].numpy().data)
+        if result is not None:
+            result.file.flush()
+        return result
 
     def _finish(self, work: Any) -> None:
         # Gloo can miss a closed connection. A timed wait leaves the collective running.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from elasticrl.models.fast.dense import SMALL_WEIGHT
 from elasticrl.models.fast.native import loops
 
 ArrayLayer = Callable[[np.ndarray], np.ndarray]
@@ -33,7 +34,9 @@ def linear_on_arrays(layer: nn.Linear) -> ArrayLayer:
 
 
 def _arrays_of(layer: Any) -> tuple[np.ndarray, np.ndarray]:
-    return layer.weight.detach().numpy().T.copy(), layer.bias.detach().numpy()
+    """A small weight is quicker to multiply by as a copy. A large one is not worth its memory."""
+    weight = layer.weight.detach().numpy().T
+    return weight.copy() if weight.size < SMALL_WEIGHT else weight, layer.bias.detach().numpy()
 
 
 class TanhLayer(torch.autograd.Function):
@@ -50,4 +53,5 @@ class TanhLayer(torch.autograd.Function):
         x, weight, y = ctx.saved_tensors
         d_y = torch.ops.aten.tanh_backward(d_y, y)
         d_x = d_y.mm(weight) if ctx.needs_input_grad[0] else None
-        return d_x, x.t().mm(d_y).t(), d_y.sum(0)
+        d_weight = x.t().mm(d_y).t() if weight.numel() < SMALL_WEIGHT else d_y.t().mm(x)
+        return d_x, d_weight, d_y.sum(0)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,15 @@ class Worker:
 class Relay:
     """`send` and `end` return at once. A call that fails is made again, so order is kept."""
 
-    def __init__(self, tracker: str, options: dict[str, Any], output: Path) -> None:
+    def __init__(
+        self,
+        tracker: str,
+        options: dict[str, Any],
+        output: Path,
+        turn: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext,
+    ) -> None:
+        """Its clients live only within `turn()`."""
+        self._turn = turn
         self._tracker = tracker
         self._output = output
         self._opening = _request("open", options)
@@ -109,10 +118,11 @@ class Relay:
             self._thread.join(5.0)
 
     def _run(self) -> None:
-        for request in iter(self._waiting.get, None):
-            if not self._deliver(request):
-                break
-        self._dismiss_worker()
+        with self._turn():
+            for request in iter(self._waiting.get, None):
+                if not self._deliver(request):
+                    break
+            self._dismiss_worker()
 
     def _deliver(self, request: str) -> bool:
         """Tries until it succeeds, but once the run has ended gives up if a new client fails."""

@@ -1,5 +1,6 @@
 """Decides which numbers go to which run of a tracker."""
 
+import contextlib
 import logging
 import math
 import time
@@ -9,12 +10,14 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from elasticrl.errors import UserError
-from elasticrl.files import CHECKPOINT
+from elasticrl.checkpoint.leases import Lease
+from elasticrl.errors import RunError
+from elasticrl.files import CHECKPOINT, is_url
 from elasticrl.reporting.config import ReportingConfig
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.reporting.sink import EVALUATED, STEPS, Row, Sink
 from elasticrl.reporting.trackers.relay import Relay
+from elasticrl.reporting.trackers.worker import SECONDS_AS_ORPHAN
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +83,9 @@ class Trackers(Sink):
                 log.warning("%s is not the finished run's, so it was not uploaded to wandb.", path)
                 return
             time.sleep(0.2)
+        if is_url(path):
+            (local := self._directory.localdir / "finished.tar").write_bytes(path.read_bytes())
+            path = local
         relay.send("upload", path=str(path))
 
     def _destinations(self, row: Row) -> Iterator[Destination]:
@@ -104,9 +110,24 @@ class Trackers(Sink):
         if destination.tracker == "wandb":
             options = self._wandb_options(destination)
         else:
-            parent = self._directory.savedir if destination.scope == "group" else localdir
+            parent = self._directory.on_disk if destination.scope == "group" else localdir
             options = {"folder": str(parent / "tensorboard")}
-        return Relay(destination.tracker, options, localdir / f"{destination.tracker}.log")
+        is_shared = (destination.tracker, destination.scope) == ("wandb", "group")
+        turn = self._sole_writer if is_shared else contextlib.nullcontext
+        return Relay(destination.tracker, options, localdir / f"{destination.tracker}.log", turn)
+
+    @contextlib.contextmanager
+    def _sole_writer(self) -> Iterator[None]:
+        """On the relay's thread: wait until the last leader's client has finished, or is dead."""
+        with contextlib.ExitStack() as stack:
+            try:
+                folder = self._directory.savedir / ".live" / "wandb"
+                lease = stack.enter_context(contextlib.closing(Lease(folder, {})))
+                _wait_for_turn(lease, self._config.tracker_timeout + 2 * SECONDS_AS_ORPHAN)
+                lease.amend(writing=True)
+            except (OSError, RunError) as error:
+                log.warning("Cannot tell whether another peer still writes to wandb: %s", error)
+            yield
 
     def _wandb_options(self, destination: Destination) -> dict[str, Any]:
         config = self._config
@@ -130,6 +151,22 @@ class Trackers(Sink):
         self._ending = [relay, *(each for each in self._ending if each.is_running())]
 
 
+def _wait_for_turn(lease: Lease, patience: float) -> None:
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
+        others = lease.others().items()
+        ahead = {
+            f: each for f, each in others if each.get("writing") or each["since"] < lease.since
+        }
+        alive = lease.living(ahead)
+        if any(each.get("writing") for file, each in ahead.items() if file not in alive):
+            time.sleep(SECONDS_AS_ORPHAN)  # for which a killed peer's client goes on
+        if not alive:
+            return
+        time.sleep(0.2)
+    log.warning("The last leader has not let go of the wandb run in %g s. Taking over.", patience)
+
+
 def _numbers(row: Row, prefixes: tuple[str, ...]) -> dict[str, float]:
     chosen = ((key, value) for key, value in row.items() if key.startswith(prefixes))
     return {key: value for key, value in chosen if value is not None and math.isfinite(value)}
@@ -140,6 +177,6 @@ def _steps_in(checkpoint: Path) -> int:
 
     try:
         state = read_checkpoint(checkpoint, header_only=True)["learner_state"]
-    except (UserError, OSError):
+    except (RunError, OSError):
         return 0
     return int(state.get("progress", {}).get("steps", 0))

@@ -1,0 +1,30 @@
+"""Check, from this node, the broker, the token, the way back, the storage, the GPU and the kernel.
+
+Give it the settings that the peers will have. The status is 1 if something must be changed.
+"""
+
+import argparse
+
+from elasticrl.cli.settings import add_config_arguments, config_from
+
+EXAMPLES = """examples:
+  elasticrl doctor connect=login1:4431 group=friday
+  srun --gpus=1 elasticrl doctor connect=login1:4431 advertise_host=ib0 savedir=s3://bucket/run
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = EXAMPLES
+    add_config_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from elasticrl.reporting.text import printable
+    from elasticrl.training.doctor import examine
+
+    status = 0
+    for subject, is_well, text in examine(config_from(args)):
+        verdict = {True: "ok", False: "FAILED", None: "skipped"}[is_well]
+        print(f"{verdict:<9}{subject:<10}{printable(text)}", flush=True)
+        status |= is_well is False
+    return status

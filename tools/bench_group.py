@@ -1,0 +1,99 @@
+"""The time of an update on slow links, and in groups of many peers. Prints Markdown tables.
+
+    python tools/bench_group.py links    four peers in network namespaces; needs root
+    python tools/bench_group.py sizes    2, 8 and 32 peers on loopback
+
+The peers are real processes that run the tests' small loop (tests/cluster/peer.py), with gradients
+that take no time.
+"""
+
+import argparse
+import contextlib
+import itertools
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from tests.cluster.rig import Rig, open_nursery
+from tools.slow_links import linked_hosts
+
+LINKS = {"1 Gbit/s": (1e9, 0), "1 Gbit/s, 20 ms": (1e9, 0.02), "100 Mbit/s, 20 ms": (1e8, 0.02)}
+#: As `nethack_small`, and as `CDGPT5` with its smaller decoder.
+PARAMETERS = (240_000, 6_000_000)
+
+
+@contextlib.contextmanager
+def open_rig(nursery, **config):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Rig(nursery, Path(folder))) as rig,
+    ):
+        rig.config |= config
+        yield rig
+        rig.check()
+
+
+def gaps(peer, since):
+    times = [event["time"] for event in peer.events("update")]
+    return [b - a for a, b in itertools.pairwise(times) if b > since]
+
+
+def update_time(rig, peers, updates):
+    rig.together(*peers, updates=1)
+    began = time.time()
+    rig.together(*peers, updates=updates)
+    return statistics.median(gaps(peers[0], began))
+
+
+def links(nursery):
+    print("| Link | Gradient | float32 | bfloat16 | The link's limit |\n|---|---|---|---|---|")
+    for (label, (rate, delay)), size in itertools.product(LINKS.items(), PARAMETERS):
+        cells = []
+        for dtype in ("float32", "bfloat16"):
+            config = {"gradient_dtype": dtype, "peer_timeout": 5.0, "virtual_batch_size": 4}
+            with (
+                linked_hosts(["broker", *"abcd"], rate, delay) as hosts,
+                open_rig(nursery, **config) as rig,
+            ):
+                rig.start_broker(f"{hosts['broker'][1]}:0", namespace=hosts["broker"][0].path)
+                spec = {"size": size, "pace": 0, "seed": 1}
+                spec["progress"] = {"version": 1, "steps": 1, "run_id": "r", "lineage": "l"}
+                peers = [rig.peer(name, namespace=hosts[name][0].path, **spec) for name in "abcd"]
+                cells.append(update_time(rig, peers, updates=5))
+        cells.append(2 * 3 / 4 * 32 * size / rate)
+        times = " | ".join(f"{1000 * each:,.0f} ms" for each in cells)
+        print(f"| {label} | {4 * size / 1e6:.0f} MB | {times} |", flush=True)
+
+
+def sizes(nursery):
+    print("| Peers | An update | Re-forming after a SIGKILL | At a join |\n|---|---|---|---|")
+    for count in (2, 8, 32):
+        with open_rig(nursery, peer_timeout=30.0, virtual_batch_size=count) as rig:
+            peers = rig.group([f"peer{number}" for number in range(count)], pace=0)
+            update, kills, joins = update_time(rig, peers, updates=20), [], []
+            for number in range(3):
+                began = time.time()
+                peers.pop().kill()
+                rig.together(*peers)
+                kills.append(max(gaps(peers[0], began)))
+                began = time.time()
+                peers.append(rig.peer(f"new{number}", pace=0))
+                rig.together(*peers)
+                joins.append(max(gaps(peers[0], began)))
+        cells = (update, statistics.median(kills), statistics.median(joins))
+        print(f"| {count} | {' | '.join(f'{1000 * each:,.0f} ms' for each in cells)} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("table", choices=("links", "sizes"))
+    with open_nursery() as nursery:
+        {"links": links, "sizes": sizes}[parser.parse_args().table](nursery)
+
+
+if __name__ == "__main__":
+    main()
