@@ -241,3 +241,4 @@ def test_cluster(reader, lab):
     reader.swaps = dict.fromkeys(["0.0.0.0:4431", "login1:4431"], free_address())
     reader.start("elasticrl broker").until_said("listening")
     assert "Finished" in reader.run("python -m elasticrl.experiment", swaps=run_named("own"))
+    assert "holds a checkpoint" in reader.run("elasticrl doctor", swaps=run_named("own"))
