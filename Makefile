@@ -5,6 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 TORCH_DONE := .venv/torch-$(TORCH).done
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard elasticrl/csrc/*/*)
 DEMO := runs/demo/$(shell date +%Y%m%d-%H%M%S)
+GPU_EXTRA := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo "[cuda]")
 STEPS ?= 1200000
 GAMES ?= 64
 
@@ -40,7 +41,7 @@ $(TORCH_DONE): | $(BIN)/pip
 	@touch $@
 
 .venv/runtime.done: $(TORCH_DONE) $(BUILD_INPUTS)
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.$(GPU_EXTRA)'
 	@touch $@
 
 .venv/dev.done: $(TORCH_DONE) $(BUILD_INPUTS)

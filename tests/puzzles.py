@@ -61,6 +61,16 @@ class Photo(Coin):
         return (self.low + levels * (self.high - self.low)).astype(self.observation_space.dtype)
 
 
+class Lamp(Photo):
+    action_space = spaces.Box(-1, 1, (1,), np.float32)
+
+    def __init__(self):
+        super().__init__([32, 32, 3])
+
+    def pay(self, action):
+        return float(action[0]) * (2 * self.side - 1)
+
+
 class Faint(Coin):
     """The side is a small change in a large number."""
 

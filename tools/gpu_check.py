@@ -1,34 +1,44 @@
-"""Run the V-trace kernel's GPU tests, then its benchmark: python tools/gpu_check.py
+"""Test and measure elasticrl on this machine's GPU in under eight minutes, and write one report.
 
-Works from a plain checkout with torch and cuda-core. Nothing has to be built or installed.
+For a node without a network: --pack FOLDER where there is one, then --wheels FOLDER on the node.
 """
 
+import argparse
 import os
 import subprocess
 import sys
-import unittest
+import tempfile
 from pathlib import Path
 
-import torch
-
-ROOT = Path(__file__).resolve().parents[1]
+import wheels
 
 
 def main() -> int | str:
-    sys.path.insert(0, str(ROOT))
-    from tests.kernels import test_gpu
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is a rehearsal")
+    add("--report", type=Path, default="gpu_report.md", metavar="FILE", help="(%(default)s)")
+    add("--pack", type=Path, metavar="FOLDER", help="only gather the wheels that a node lacks")
+    own = "{}.{}".format(*sys.version_info)
+    add("--python-version", "--python", default=own, metavar="X.Y", help="the node's, for --pack")
+    add("--wheels", type=Path, metavar="FOLDER", help="use these, and install nothing")
+    args = parser.parse_args()
+    if args.pack:
+        print(wheels.pack(args.pack, args.python_version))
+        return 0
+    if args.wheels:
+        with tempfile.TemporaryDirectory() as copy:
+            wheels.unpack(args.wheels, Path(copy))
+            options = ("--device", args.device, "--report", args.report)
+            command = [sys.executable, Path(copy, "tools", "gpu_check.py"), *options]
+            return subprocess.call(command, env=os.environ | {"PYTHONPATH": copy})
 
-    if not torch.cuda.is_available():
-        return f"torch {torch.__version__} sees no GPU. This needs one, and a CUDA build of torch."
-    gpu = torch.cuda.get_device_name(0)
-    print(f"{gpu}, torch {torch.__version__}, CUDA {torch.version.cuda}", flush=True)
-
-    tests = unittest.defaultTestLoader.loadTestsFromModule(test_gpu)
-    if not unittest.TextTestRunner(verbosity=2).run(tests).wasSuccessful():
-        return 1
-    benchmark = [sys.executable, str(ROOT / "tools" / "bench_kernel.py"), "--device", "cuda"]
-    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return subprocess.call(benchmark, env={**os.environ, "PYTHONPATH": search_path})
+    sys.path.insert(0, str(wheels.ROOT))
+    try:
+        import gpu_stages
+    except ModuleNotFoundError as error:
+        return f"{error}. Install elasticrl and pytest, or give --wheels a folder from --pack."
+    return gpu_stages.check(args.device, args.report)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ from elasticrl.algorithms.config import ActorCriticConfig
 from elasticrl.algorithms.contract import Algorithm, Batch, Frame, Parts
 from elasticrl.algorithms.optimizers import build_optimizer
 from elasticrl.algorithms.outliers import Outliers
-from elasticrl.algorithms.presence import all_counted, mean, presence
+from elasticrl.algorithms.presence import PRESENT, all_counted, counted, mean, presence
 from elasticrl.algorithms.unrolls import UnrollQueue, Unrolls
+from elasticrl.devices import on_host
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Tensors
 from elasticrl.models.normalising import normalisers_of
@@ -141,8 +142,12 @@ def sum_of_means(terms: Tensors, present: Tensor | None = None) -> Tensor:
 
 
 def steps_in(unrolls: Unrolls) -> int:
-    acted = presence(unrolls.frames, slice(-1))
-    return unrolls.frames["done"][1:].numel() if acted is None else int(acted.sum())
+    frames = unrolls.frames
+    return (
+        int(on_host(frames[PRESENT])[:-1].sum())
+        if PRESENT in frames
+        else frames["done"][1:].numel()
+    )
 
 
 def named_outputs(outputs: Tensors, present: Tensor | None = None) -> Tensors:
@@ -155,10 +160,13 @@ def named_outputs(outputs: Tensors, present: Tensor | None = None) -> Tensors:
 
 
 def mean_and_deviation(advantages: Tensor, present: Tensor | None = None) -> Normaliser:
-    if present is not None and present.sum() > 1:
-        advantages = advantages[present]
-    deviation, mean = torch.std_mean(advantages)
-    return mean, deviation.clamp(min=losses.SMALLEST_ADVANTAGE_DEVIATION)
+    if present is None:
+        deviation, middle = torch.std_mean(advantages)
+    else:
+        middle = mean(advantages, present)
+        squares = counted((advantages - middle).square(), present, 0.0)
+        deviation = (squares.sum() / (present[: len(advantages)].sum() - 1).clamp(min=1)).sqrt()
+    return middle, deviation.clamp(min=losses.SMALLEST_ADVANTAGE_DEVIATION)
 
 
 def baseline_error(

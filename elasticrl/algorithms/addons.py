@@ -104,6 +104,8 @@ class Addons(nn.ModuleList):
             memory.put(frame.rows, state)
             _require_new(name, seen, frame.data, "a key of the frames")
             self._log([key for key, values in seen.items() if values.ndim == 2])
+            if not frame.data["done"].is_cpu:  # where an unroll keeps a frame's own tensors
+                seen = {key: values.clone() for key, values in seen.items()}
             frame = frame._replace(data=frame.data | seen)
         return frame
 

@@ -27,6 +27,7 @@ class Outliers:
     def __init__(self, statistics: Statistics) -> None:
         self._statistics = statistics
         self._reported: set[str] = set()
+        self._on_their_way: dict[str, Tensor] = {}
 
     def counted_rewards(self, rewards: Tensor) -> Tensor:
         """Of `[T, B]`."""
@@ -58,13 +59,22 @@ class Outliers:
         return samples.clamp(known.mean - reach, known.mean + reach) if reach else samples
 
     def _report(self, what: str, values: Tensor, is_wild: Tensor, env_ids: Tensor) -> None:
-        if what in self._reported or not is_wild.any():
+        """On a GPU a batch later, since by then the finding has arrived without a wait."""
+        if what in self._reported or (values.is_cpu and not is_wild.any()):
             return
         # The pool reports those that are not finite.
-        if len(places := (is_wild & values.isfinite()).nonzero()):
+        wild = torch.where(is_wild, values, 0).nan_to_num(0, 0, 0).transpose(0, 1).flatten(1)
+        place = wild.abs().argmax().view(1)
+        found = torch.cat(
+            [env_ids[0, place // wild.shape[1]].to(wild.dtype), wild.flatten()[place]]
+        )
+        if not found.is_cpu:
+            sent = found.to("cpu", non_blocking=True)
+            found, self._on_their_way[what] = self._on_their_way.get(what, torch.zeros(2)), sent
+        if found[1]:
             self._reported.add(what)
             log.warning(
                 "Environment %d gave %s of %.4g, far beyond any before. Its effect on the "
                 "normaliser is limited, unless such values keep coming.",
-                *(env_ids[0, places[0, 1]], what, values[tuple(places[0])]),
+                *(found[0], what, found[1]),
             )

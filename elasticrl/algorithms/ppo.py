@@ -23,6 +23,7 @@ from elasticrl.algorithms.contract import Batch, Loss, Parts
 from elasticrl.algorithms.diagnostics import about_ratios, explained_variance
 from elasticrl.algorithms.presence import all_counted, counted, presence
 from elasticrl.algorithms.unrolls import Unrolls
+from elasticrl.devices import indexed
 from elasticrl.models.contract import Tensors
 from elasticrl.stats import Statistics
 
@@ -130,7 +131,7 @@ class Ppo(ActorCritic):
         self._uncounted |= self._measured(about, acted)
         self._uncounted["explained_variance"] = explained_variance(values[:-1], targets, acted)
         # A reward is kept with the frame that it led to, which the last one is not learned from.
-        frames = {key: value[:-1] for key, value in frames.items()}
+        frames = {key: indexed(value, slice(-1)) for key, value in frames.items()}
         frames |= {"gae_advantage": advantages, "gae_target": targets}
         self._rollout = rollout._replace(frames=frames)
         if not rollout.state:  # without memory, steps can be shuffled one by one
@@ -139,7 +140,7 @@ class Ppo(ActorCritic):
 
         for _ in range(config.ppo_epochs):
             order = torch.randperm(self._rollout.env_ids.shape[1], generator=self._generator)
-            self._pending.extend(order.to(values.device).chunk(self._minibatches))
+            self._pending.extend(order.chunk(self._minibatches))
         self._updates_left = len(self._pending)
 
     def loss(self, frames: Tensors, outputs: Tensors, normaliser: Normaliser) -> Tensors:

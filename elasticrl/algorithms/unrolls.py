@@ -8,10 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from elasticrl import vtrace
 from elasticrl.algorithms.contract import Frame
+from elasticrl.algorithms.presence import PRESENT
 from elasticrl.batcher import Batcher
+from elasticrl.devices import indexed, on_host, upload, upload_all, with_host_copy
 from elasticrl.models.contract import State, Tensors
 from elasticrl.nest import map_leaves
+
+ALL = slice(None)
 
 
 class Unrolls(NamedTuple):
@@ -31,7 +36,31 @@ class Unrolls(NamedTuple):
         return [self.select(slice(start, start + size)) for start in range(0, total, size)]
 
     def select(self, columns: slice | Tensor) -> "Unrolls":
-        return map_leaves(lambda leaf: leaf[:, columns], self)
+        """Columns that are given on the CPU cost no wait, and keep what the host knows of them."""
+        if not isinstance(columns, slice) and not columns.is_cpu:
+            return map_leaves(lambda leaf: leaf[:, columns], self)
+        there = (
+            columns if isinstance(columns, slice) else upload(columns.numpy(), self.env_ids.device)
+        )
+        return map_leaves(lambda leaf: indexed(leaf, (ALL, columns), (ALL, there)), self)
+
+
+class _Kept:
+    """As a Batcher, in one launch a key. On a GPU, no later step reuses a frame's tensors."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._frames: list[Tensors] = []
+
+    def stack(self, frame: Tensors) -> None:
+        self._frames.append(frame)
+
+    def empty(self) -> bool:
+        return len(self._frames) < self._size
+
+    def get(self) -> Tensors:
+        frames, self._frames = self._frames, []
+        return {key: torch.stack([frame[key] for frame in frames]) for key in frames[0]}
 
 
 class _InStep:
@@ -39,9 +68,9 @@ class _InStep:
 
     def __init__(self, first: Frame, length: int) -> None:
         device = first.data["done"].device
-        self._time = Batcher(length + 1, device)
+        self._time = Batcher(length + 1) if device.type == "cpu" else _Kept(length + 1)
         self._state = first.state
-        self._env_ids = torch.tensor(first.result.env_ids[None], device=device)
+        self._env_ids = upload(first.result.env_ids[None].copy(), device)
 
     def add(self, frame: Frame) -> Unrolls | None:
         self._time.stack(frame.data)
@@ -83,11 +112,35 @@ class _OutOfStep:
     def _append(self, frame: Frame, rows: np.ndarray) -> None:
         env_ids = frame.result.env_ids[rows]
         times = self._filled[env_ids]
+        places = times, env_ids, rows, env_ids[times == 0], rows[times == 0]
+        uploaded = upload_all(dict(enumerate(places)), self._all.env_ids.device)
+        time, env, row, new_env, new_row = uploaded.values()
         for key, values in frame.data.items():
-            self._all.frames[key][times, env_ids] = values[0, rows]
+            self._all.frames[key][time, env] = values[0, row]
         for kept, state in zip(self._all.state, frame.state, strict=True):
-            kept[:, env_ids[times == 0]] = state[:, rows[times == 0]]
+            kept[:, new_env] = state[:, new_row]
         self._filled[env_ids] += 1
+
+
+class _Cutter:
+    """From frames to batches of unrolls. `finish` sees each group of unrolls as it ends."""
+
+    def __init__(self, length: int, batch_size: int, num_envs: int, device: torch.device) -> None:
+        self.batches = Batcher(batch_size, device, dim=1)
+        self._length, self._num_envs = length, num_envs
+        self._lanes: dict[int | None, _InStep | _OutOfStep] = {}
+
+    def add(self, frame: Frame, finish: Callable[[Unrolls], None] = lambda _: None) -> None:
+        lane = frame.rows.start if isinstance(frame.rows, slice) else None
+        if lane not in self._lanes:
+            self._lanes[lane] = (
+                _OutOfStep(frame, self._length, self._num_envs)
+                if lane is None
+                else _InStep(frame, self._length)
+            )
+        if (finished := self._lanes[lane].add(frame)) is not None:
+            finish(finished)
+            self.batches.cat(finished)
 
 
 class UnrollQueue:
@@ -104,36 +157,37 @@ class UnrollQueue:
     ) -> None:
         """`rewards_of` sees each finished unroll's frames, and may add keys to them."""
         self._rewards_of = rewards_of
-        self._length = length
         self._discounting = discounting
         self._returns = torch.zeros(num_envs, device=device)
-        self._cutters: dict[int | None, _InStep | _OutOfStep] = {}
-        self._batches = Batcher(batch_size, device, dim=1)
+        self._cutter = _Cutter(length, batch_size, num_envs, device)
+        # The flags are cut on the host too, so that the learner never waits to read them.
+        on_cpu = torch.device("cpu")
+        self._flags = None if device == on_cpu else _Cutter(length, batch_size, num_envs, on_cpu)
 
     def add(self, frame: Frame) -> None:
-        lane = frame.rows.start if isinstance(frame.rows, slice) else None
-        if lane not in self._cutters:
-            self._cutters[lane] = (
-                _OutOfStep(frame, self._length, len(self._returns))
-                if lane is None
-                else _InStep(frame, self._length)
-            )
-        if (finished := self._cutters[lane].add(frame)) is not None:
-            finished.frames["discounted_return"] = self._discounted_returns(finished)
-            self._batches.cat(finished)
+        self._cutter.add(frame, self._add_discounted_returns)
+        if self._flags:
+            flags = {
+                key: on_host(frame.data[key]) for key in ("done", PRESENT) if key in frame.data
+            }
+            self._flags.add(frame._replace(data=flags, state=()))
 
     def empty(self) -> bool:
-        return self._batches.empty()
+        return self._cutter.batches.empty()
 
     def get(self) -> Unrolls:
-        return self._batches.get()
+        unrolls: Unrolls = self._cutter.batches.get()
+        for key, values in self._flags.batches.get().frames.items() if self._flags else ():
+            with_host_copy(unrolls.frames[key], values)
+        return unrolls
 
-    def _discounted_returns(self, unrolls: Unrolls) -> Tensor:
-        rewards, env_ids = self._rewards_of(unrolls.frames), unrolls.env_ids[0]
+    def _add_discounted_returns(self, unrolls: Unrolls) -> None:
+        """With values of 0 and ratios of 1, V-trace is a discounted sum. Here time runs back."""
+        frames, env_ids = unrolls.frames, unrolls.env_ids[0]
+        gained = self._rewards_of(frames)[1:].nan_to_num(0, 0, 0).flip(0).float()
         # Frame t's reward still belongs to the episode that its `done` ends.
-        carried = ~unrolls.frames["done"][:-1] * self._discounting
-        returns = [self._returns[env_ids]]
-        for gained, kept in zip(rewards[1:].nan_to_num(0, 0, 0), carried, strict=True):
-            returns.append(torch.addcmul(gained, returns[-1], kept))
-        self._returns[env_ids] = returns[-1]
-        return torch.stack(returns)
+        carried = torch.where(frames["done"][:-1], 0.0, self._discounting).flip(0)
+        zeros, before = torch.zeros_like(gained), self._returns[env_ids]
+        sums = vtrace.from_importance_weights(zeros, carried, gained, zeros, before).vs
+        self._returns[env_ids] = sums[0]
+        frames["discounted_return"] = torch.cat([before[None], sums.flip(0)])

@@ -86,10 +86,10 @@ class Lease:
         return alive
 
     @staticmethod
-    def any_seems_alive(leases: dict[Path, Terms]) -> bool:
+    def seeming_alive(leases: dict[Path, Terms]) -> list[Terms]:
         """Without waiting to be sure."""
         recent = (each for each in leases.values() if time.time() - each["renewed"] < 10)
-        return any(_is_alive(each) is not False for each in recent)
+        return [each for each in recent if _is_alive(each) is not False]
 
     def close(self) -> None:
         self._closing.set()

@@ -50,7 +50,7 @@ def ready_to_play() -> Iterator[None]:
 
 def measure(agent: "Agent", args: argparse.Namespace) -> dict[str, Any]:
     from elasticrl.evaluation import summarise
-    from elasticrl.training.resources import choose_device
+    from elasticrl.training.gpus import choose_device
 
     with _progress("Episodes", args.episodes) as advance:
         played = agent.play(

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 EXAMPLES = """examples:
   elasticrl sbatch -n 8 --partition scavenge --gpus 1 --cpus 10 --mem 32G group=friday
-  elasticrl sbatch -n 4 --constraint volta --dry connect=login1:4431 env.name=score
+  elasticrl sbatch -n 4 --constraint a100 --dry connect=login1:4431 env.name=score
 """
 #: For each of our options: its other names, its value, and its help.
 _RESOURCES = MappingProxyType(

@@ -106,6 +106,10 @@ class Accumulator:
         self._set_rule(number, "The number of parallel gradients", max_lag=number - 1)
         self._contributor.parallel = number
 
+    def overlap_reducing(self) -> None:
+        """Let a gradient start while one update is on its way, if `max_gradient_lag` allows."""
+        self._contributor.parallel = 1 + min(1, self._averager.own_rules.max_lag)
+
     def set_progress(self, progress: Progress) -> None:
         """Say which state the weights are, after loading them from a checkpoint."""
         if self._sync.ever_held and len(self._averager.members) > 1:
@@ -241,15 +245,22 @@ class Accumulator:
     def skip_gradients(self) -> None:
         self._contributor.skip()
 
-    def reduce_gradients(self, batch_size: int, *, steps: int = 0, payload: Any = None) -> bool:
+    def gradient_size(self) -> torch.Tensor | None:
+        """On a GPU, a number there that is finite only if `.grad` is. None on a CPU."""
+        return self._gradients.size()
+
+    def reduce_gradients(
+        self, batch_size: int, *, steps: int = 0, payload: Any = None, is_finite: bool = False
+    ) -> bool:
         """Contribute `.grad`, as the mean over `batch_size` samples, and set it to None.
 
         `steps` and `payload` (small plain data) count if and when the gradient does. Returns
-        false if the gradient was dropped for not being finite.
+        false if the gradient was dropped for not being finite. A caller that has read a finite
+        `gradient_size()` saves a wait for the GPU with `is_finite`.
         """
         if self._delivery is not None:
             raise RuntimeError("Apply the update in .grad and call zero_gradients() first.")
-        return self._contributor.contribute(batch_size, steps, payload)
+        return self._contributor.contribute(batch_size, steps, payload, is_finite)
 
     # Applying
 

@@ -32,13 +32,13 @@ class ClusterConfig:
     #: Where other peers connect to this one: an address, an interface such as `ib0`, or a subnet
     #: such as `10.1.0.0/16`. By default `GLOO_SOCKET_IFNAME`, or else the way to the broker.
     advertise_host: str | None = None
+    #: Updates after which a peer whose arithmetic differs from the leader's (a GPU among CPUs)
+    #: takes the leader's state again.
+    resync_interval: int = 100
     #: `LOW-HIGH`: the ports that this peer's own sockets may listen on. Gloo's cannot be confined.
     ports: str | None = None
     #: How gradients travel: `float32`, as they are, or `bfloat16`, which halves the traffic.
     gradient_dtype: str = setting("float32", agree=True)
-    #: Updates after which a peer whose arithmetic differs from the leader's (a GPU among CPUs)
-    #: takes the leader's state again.
-    resync_interval: int = 100
 
     def check(self) -> None:
         if self.connect == "@":

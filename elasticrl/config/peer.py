@@ -44,6 +44,18 @@ class PeerConfig:
     #: Act on a second thread while a gradient is computed. `auto` does so for a large model when
     #: there are two cores or more. It adds one update of policy lag.
     overlap_acting: bool | Literal["auto"] = "auto"
+    #: Begin the next gradient while the group reduces the last, which makes it one update older.
+    #: `auto` does so from a million parameters on. It needs a `max_gradient_lag` of 1 or more.
+    overlap_reducing: bool | Literal["auto"] = "auto"
+    #: On a GPU, multiply float32 in TF32, which keeps three digits and is several times faster.
+    tf32: bool = True
+    #: On a GPU, replay acting as a CUDA graph. `auto` does so for the built-in models. Yours must
+    #: read nothing that changes but its inputs, parameters and buffers.
+    cuda_graph: bool | Literal["auto"] = "auto"
+    #: With `overlap_acting` on a GPU, act on a CUDA stream of its own.
+    acting_stream: bool = True
+    #: Where periodic evaluations play. On the peer's GPU they open a second context there.
+    eval_device: str = "cpu"
 
     @property
     def num_envs(self) -> int:
@@ -55,5 +67,6 @@ class PeerConfig:
         require_positive(self, "num_actor_cpus", "seed", "swarm_states", or_zero=True)
         if self.seed is not None:
             require_between(self, 0, 2**63 - 1, "seed")
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
-            raise UserError(f"device must be auto, cpu, cuda or cuda:N, not '{self.device}'.")
+        for key in ("device", "eval_device"):
+            if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name := getattr(self, key)):
+                raise UserError(f"{key} must be auto, cpu, cuda or cuda:N, not '{name}'.")

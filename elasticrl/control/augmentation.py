@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+from elasticrl.devices import upload
+
 
 def random_shift(images: Tensor, most: int, generator: torch.Generator) -> Tensor:
     """`images` are `[N, K, H, W, C]`. The K frames of a stack move together."""
     offsets = torch.randint(-most, most + 1, (len(images), 2), generator=generator)
-    return shift(images, offsets.to(images.device), most)
+    return shift(images, upload(offsets.numpy(), images.device), most)
 
 
 def shift(images: Tensor, offsets: Tensor, most: int) -> Tensor:

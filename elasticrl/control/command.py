@@ -96,7 +96,7 @@ def _play_and_adapt(
     from elasticrl.control.mql import Adaptation, read_replays
     from elasticrl.control.trajectories import require_plottable
     from elasticrl.envs.vectors import OneSlot
-    from elasticrl.training.resources import choose_device
+    from elasticrl.training.gpus import choose_device
 
     config, task, model = agent.config, agent.task, agent.model
     if not (args.before_only or (isinstance(model, DrqModel) and config.context_length)):

@@ -16,6 +16,7 @@ from elasticrl.control.config import ControlConfig
 from elasticrl.control.losses import drq_losses
 from elasticrl.control.model import DrqModel
 from elasticrl.control.replay import Replay, Transitions, frame_bytes
+from elasticrl.devices import on_host
 from elasticrl.errors import UserError
 from elasticrl.files import on_disk
 from elasticrl.machine import gibibytes, memory_limit
@@ -74,6 +75,8 @@ class Drq(Algorithm):
             if config.env.wrappers:
                 source["wrappers"] = config.env.wrappers
             self._store = storage.ReplayStore(self._replay, root, source, interval)
+        shape, dtype = model.layout["prev_action"]
+        self._last_actions = np.zeros((parts.num_envs, *shape), dtype)
         self._uncounted_steps = 0
         self._is_warm = False
         self._random = np.random.default_rng()
@@ -96,8 +99,9 @@ class Drq(Algorithm):
         return not self.has_batch()
 
     def observe(self, frame: Frame) -> None:
-        prev_action = frame.data["prev_action"][0].cpu().numpy()
-        self._uncounted_steps += self._replay.add(frame.result, prev_action)
+        env_ids = frame.result.env_ids
+        self._uncounted_steps += self._replay.add(frame.result, self._last_actions[env_ids])
+        self._last_actions[env_ids] = on_host(frame.data["action"]).numpy()[0]
         if self._store:
             self._store.save_if_due()
 
@@ -115,7 +119,7 @@ class Drq(Algorithm):
 
     def losses(self, batch: Batch, version: int) -> Iterator[Loss]:
         model, size = self._model, self._config.micro_batch_size or batch.samples
-        held = torch.tensor(float(self._replay.num_transitions), device=model.noise.device)
+        held = model.noise.new_full((), self._replay.num_transitions)
         once = {"replay_size": held, "exploration_noise": model.noise}
         for start in range(0, batch.samples, size):
             part = _rows(batch.data, slice(start, start + size))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from elasticrl import devices
 from elasticrl.control.augmentation import random_shift
 from elasticrl.control.config import ControlConfig
 from elasticrl.control.model import DrqModel
@@ -24,7 +25,7 @@ def drq_losses(
     """
 
     def upload(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(model.noise.device)
+        return devices.upload(array, model.noise.device)
 
     def encode(window: dict[str, np.ndarray]) -> Features:
         augment = partial(random_shift, most=config.image_shift, generator=generator)
@@ -33,7 +34,7 @@ def drq_losses(
 
     def try_action(features: Features) -> Tensor:
         mean = model.actor(features)
-        noise = torch.randn(mean.shape, generator=generator).to(mean.device) * model.noise
+        noise = upload(torch.randn(mean.shape, generator=generator).numpy()) * model.noise
         action = mean + noise.clamp_(-config.noise_clip, config.noise_clip)
         # The gradient passes the bounds as if they were not there.
         return action + (action.clamp(-1, 1) - action).detach()

@@ -1,16 +1,19 @@
 """Recurrent cores that forget at an episode's end."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from elasticrl.devices import passes, require_agreement
 from elasticrl.models.contract import State
 from elasticrl.models.fast.dense import Dense, Product
 from elasticrl.models.fast.lstm import Recurrence
 from elasticrl.models.fast.native import runs_fast
 from elasticrl.models.fast.paths import FastPath
 from elasticrl.models.fast.rows import DistinctRows
+from elasticrl.models.stretches import unroll_stretches
 
 
 class EpisodicLSTM(nn.LSTM):
@@ -29,6 +32,8 @@ class EpisodicLSTM(nn.LSTM):
 
     def unroll(self, features: Tensor, done: Tensor, state: State) -> tuple[Tensor, State]:
         """Features `[T, B, F]` to outputs `[T, B, H]`; `done[t]` clears the state before t."""
+        if _runs_in_stretches(features.device):
+            return unroll_stretches(self, features, done.bool(), state)
         if not runs_fast(self.weight_hh_l0):
             return self.unroll_plainly(features, done, state)
         projected = Dense(self.weight_ih_l0, self.total_bias())(features.flatten(0, 1))
@@ -36,6 +41,9 @@ class EpisodicLSTM(nn.LSTM):
 
     def unroll_plainly(self, features: Tensor, done: Tensor, state: State) -> tuple[Tensor, State]:
         """`unroll` on any device and in any precision, by one call of `nn.LSTM` a frame."""
+        if not features.is_cpu and torch.is_autocast_enabled(kind := features.device.type):
+            with torch.autocast(kind, enabled=False):  # which would give cuDNN float16
+                return self.unroll_plainly(features.float(), done, state)
         outputs = []
         for frame, alive in zip(features, done.logical_not(), strict=True):
             hidden, cell = (part * alive.view(1, -1, 1) for part in state)
@@ -55,3 +63,31 @@ class EpisodicLSTM(nn.LSTM):
         tables, indices = zip(*parts, strict=True)
         hidden, cell = Recurrence.apply(recur, indices, done.bool(), weight, *state, *tables)
         return hidden, (hidden[-1:].clone(), cell)
+
+
+def _runs_in_stretches(device: torch.device) -> bool:
+    if device.type == "cpu" or torch.compiler.is_compiling():
+        return False
+    return _stretches_work(device, torch.is_autocast_enabled(device.type))
+
+
+@functools.cache
+def _stretches_work(device: torch.device, in_autocast: bool) -> bool:
+    what = f"Running the LSTM over whole stretches{' in bfloat16' * in_autocast}"
+    return passes(functools.partial(check_stretches, device), what)
+
+
+def check_stretches(device: torch.device) -> None:
+    """Raise unless outputs, states and gradients are the plain path's."""
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        lstm, done = EpisodicLSTM(16, 32).to(device), (torch.rand(9, 6) < 0.25).to(device)
+        features, mixture = torch.randn(9, 6, 16).to(device), torch.randn(9, 6, 32).to(device)
+        state = tuple(torch.randn(2, 1, 6, 32).to(device))
+        results = []
+        for unroll in (functools.partial(unroll_stretches, lstm), lstm.unroll_plainly):
+            outputs, after = unroll(features, done, state)
+            gradients = torch.autograd.grad((outputs * mixture).sum(), list(lstm.parameters()))
+            with torch.no_grad():
+                results.append((outputs, after, gradients, unroll(features[:1], done[:1], state)))
+        require_agreement(*results)

@@ -63,9 +63,12 @@ class Categorical(Distribution):
 
     def sample(self, logits: Tensor, generator: torch.Generator) -> Tensor:
         # The Gumbel-max trick, which unlike multinomial neither reads back nor raises on NaN.
-        uniform = torch.empty_like(logits, dtype=torch.float32)
-        uniform.uniform_(SMALLEST_FLOAT, 1, generator=generator)
-        return (logits - uniform.log_().neg_().log_()).argmax(-1)
+        noise = torch.empty_like(logits, dtype=torch.float32)
+        if noise.is_cpu:
+            noise.uniform_(SMALLEST_FLOAT, 1, generator=generator).log_().neg_()
+        else:  # the same in one launch. Like torch's own sampling, it relies on never drawing 0
+            noise.exponential_(generator=generator)
+        return (logits - noise.log_()).argmax(-1)
 
     def mode(self, logits: Tensor) -> Tensor:
         return logits.argmax(-1)
@@ -183,7 +186,7 @@ class Mixed(Distribution):
 
     def log_prob(self, logits: Tensor, actions: Tensor) -> Tensor:
         (discrete, first), (continuous, second) = self._each(logits)
-        chosen, steered = (actions[..., places] for places in self._places)
+        chosen, steered = (_columns(actions, places) for places in self._places)
         return discrete.log_prob(first, chosen.long()) + continuous.log_prob(second, steered)
 
     def entropy(self, logits: Tensor) -> Tensor:
@@ -201,7 +204,12 @@ class Mixed(Distribution):
         return zip(self._parts, *(each.split(sizes, -1) for each in logits), strict=True)
 
     def _joined(self, parts: list[Tensor]) -> Tensor:
-        return torch.cat([part.float() for part in parts], -1)[..., self._order]
+        return _columns(torch.cat([part.float() for part in parts], -1), self._order)
+
+
+def _columns(values: Tensor, places: list[int]) -> Tensor:
+    """Indexing by the list would upload it, and wait for that."""
+    return torch.stack([values[..., place] for place in places], -1)
 
 
 def distribution_for(actions: spaces.Space, *, at_random: bool = False) -> Distribution:

@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from elasticrl.devices import upload
 from elasticrl.models.encoders import Numbers
 from elasticrl.stats import Moments, Statistics
 
@@ -91,7 +92,8 @@ class ObservationNormaliser(Numbers):
         moments = [statistics[name] for name in self._names]
         if moments[0].n > 1:
             rows = [(each.mean, self._variance(each) ** -0.5) for each in moments]
-            means, scales = torch.tensor(rows, dtype=self.mean.dtype).unbind(1)
+            kind = np.float64 if self.mean.dtype == torch.float64 else np.float32
+            means, scales = upload(np.array(rows, kind), self.mean.device).unbind(1)
             self.mean.copy_(means)
             self.scale.copy_(scales)
             self.limit.fill_(LARGEST_DEVIATIONS)

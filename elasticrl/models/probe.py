@@ -24,7 +24,8 @@ _PATTERN = 10_007
 def probe_outputs(runner: Runner, observations: spaces.Dict) -> list[float]:
     """The baselines, and a mixture of each frame's logits, for made-up weights and inputs."""
     inputs = {key: runner.upload(_made_up(observations[key])) for key in runner.model_keys}
-    with _made_up_weights(runner.model), torch.random.fork_rng(devices=[]):
+    gpus = [runner.device] if runner.device.type == "cuda" else []
+    with _made_up_weights(runner.model), torch.random.fork_rng(gpus):
         torch.manual_seed(0)
         model: Any = evaluation_view(runner.model)
         outputs, _ = model(inputs | _about_steps(runner), model.initial_state(LANES))

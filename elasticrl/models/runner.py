@@ -1,16 +1,21 @@
 """Runs a model on its device, in the precision and with the compiler that were asked for."""
 
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from elasticrl.devices import upload
 from elasticrl.envs.masks import MASK_KEY, observed
 from elasticrl.errors import UserError
 from elasticrl.models.agreement import disagreement
 from elasticrl.models.contract import Model, Policy, State, Tensors, acting_policy
 from elasticrl.models.distributions import distribution_for
 from elasticrl.models.masks import Masks
+from elasticrl.models.replaying import Replayer
 
 STEP_KEYS = ("prev_action", "reward", "done")
 RESERVED_KEYS = (*STEP_KEYS, "action", "policy_logits", "baseline", "final_value", "version")
@@ -51,20 +56,28 @@ class Runner:
         self._autocast = autocast
         self._learning: Policy = torch.compile(model) if compiled else model
         self._acting: Policy | None = None
+        self._replayer: Replayer | None = None
+
+    def replay_acting(self) -> None:
+        """From now on `step` goes through a CUDA graph, if that proves to give the same."""
+        self._replayer = Replayer(self._new_policy, self.device)
 
     def forward(self, inputs: Tensors, state: State) -> tuple[Tensors, State]:
-        return self._call(self._learning, inputs, state)
+        return self._masking(self._run(self._learning, self._own(inputs), state), inputs)
 
     def act(self, inputs: Tensors, state: State) -> tuple[Tensors, State]:
         """For one frame, `[1, B, ...]`, with gradients off."""
-        if self._acting is None:
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast):
-                self._acting = acting_policy(self.model)
-        return self._call(self._acting, inputs, state)
+        self._acting = self._acting or self._new_policy()
+        return self._masking(self._acting(self._own(inputs), state), inputs)
+
+    def step(self, inputs: Tensors, state: State) -> tuple[Tensors, State]:
+        """`act`, for a caller whose batches all have one size."""
+        result = self._replayer and self._replayer(self._own(inputs), state)
+        return self._masking(result, inputs) if result else self.act(inputs, state)
 
     def disagreement(self, frame: Tensors) -> str | None:
         """Why acting and learning differ, judging by this frame, `[1, B, ...]`; or None."""
-        return disagreement(self.model, {key: frame[key] for key in self._input_keys})
+        return disagreement(self.model, self._own(frame))
 
     def masked(self, logits: Tensor, inputs: Tensors) -> Tensor:
         """With illegal actions ruled out. Inputs may lack a mask, as recorded games do."""
@@ -74,22 +87,34 @@ class Runner:
 
     def weights_changed(self) -> None:
         self._acting = None
+        if self._replayer:
+            self._replayer.weights_changed()
 
     def upload(self, array: np.ndarray) -> Tensor:
         """On the CPU a view of `array`; on a GPU a copy that the host does not wait for."""
-        tensor = torch.from_numpy(array)
-        if self.device.type == "cuda":
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor
+        return upload(array, self.device)
 
-    def _call(self, policy: Policy, inputs: Tensors, state: State) -> tuple[Tensors, State]:
-        outputs, state = self._run(policy, {key: inputs[key] for key in self._input_keys}, state)
+    def _new_policy(self) -> Policy:
+        with self._precision():
+            return partial(self._run, acting_policy(self.model))
+
+    def _precision(self) -> AbstractContextManager:
+        if not self._autocast:
+            return nullcontext()
+        # A graph would keep the casts that the cache had, whatever the weights are later.
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=not self._replayer)
+
+    def _own(self, inputs: Tensors) -> Tensors:
+        return {key: inputs[key] for key in self._input_keys}
+
+    def _masking(self, result: tuple[Tensors, State], inputs: Tensors) -> tuple[Tensors, State]:
+        outputs, state = result
         return outputs | {"policy_logits": self.masked(outputs["policy_logits"], inputs)}, state
 
     def _run(self, policy: Policy, inputs: Tensors, state: State) -> tuple[Tensors, State]:
         if not self._autocast:
             return policy(inputs, state)
-        with torch.autocast(self.device.type, torch.bfloat16):
+        with self._precision():
             outputs, after = policy(inputs, state)
         # Logits may stay in bfloat16, but returns and memory add up over many steps.
         after = tuple(new.to(old.dtype) for new, old in zip(after, state, strict=True))

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from elasticrl.devices import upload_all
 from elasticrl.envs.actions import action_format
 from elasticrl.envs.masks import MASK_KEY
 from elasticrl.models.contract import State, Tensors
@@ -42,7 +43,7 @@ class Stepper:
         if (masks := self._runner.masks) and MASK_KEY in observation:
             masks.check(observation[MASK_KEY], env_ids)
         frame = self._inputs(observation, reward, done, self.action)
-        outputs, self.state = self._runner.act(frame, self.state)
+        outputs, self.state = self._runner.step(frame, self.state)
         logits, distribution = outputs["policy_logits"], self._runner.distribution
         if self._generator is None:
             self.action = distribution.mode(logits)
@@ -71,9 +72,10 @@ class Stepper:
         done: np.ndarray,
         prev_action: Tensor,
     ) -> Tensors:
-        upload = self._runner.upload
-        inputs = {key: upload(observation[key][None]) for key in self._runner.model_keys}
+        arrays = {key: observation[key][None] for key in self._runner.model_keys}
         if self._runner.masks and MASK_KEY in observation:  # a player may be shown none
-            inputs[MASK_KEY] = upload(observation[MASK_KEY][None])
-        inputs.update(reward=upload(reward[None]), done=upload(done[None]), prev_action=prev_action)
+            arrays[MASK_KEY] = observation[MASK_KEY][None]
+        arrays.update(reward=reward[None], done=done[None])
+        inputs = upload_all(arrays, self._runner.device)
+        inputs["prev_action"] = prev_action
         return inputs

@@ -67,7 +67,8 @@ class Curves:
         self.departures = sorted(end for end in gone if end.steps != newest.steps)
         self.joins = [life.start for life in lives[1:]]
         self.start_time = lives[0].start.time
-        self.evaluations = _evaluations(file.with_name(EVALUATIONS) for file in files)
+        beside = {file.with_name(EVALUATIONS) for file in files}
+        self.evaluations = _evaluations([*beside, *as_path(run).glob(f"peers/*/{EVALUATIONS}")])
         self.stretches = _one_at_a_time(_without_lost_work(lives))
         self.first_steps = self.stretches[0][0].start.steps
         self.steps, self.times = self.column(STEPS), self.column("time")

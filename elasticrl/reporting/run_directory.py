@@ -19,6 +19,7 @@ from elasticrl.checkpoint.retrying import patiently
 from elasticrl.errors import UserError
 from elasticrl.files import LATEST_RUN, URL_FILE, as_path, is_url, on_disk
 from elasticrl.reporting.config import ReportingConfig
+from elasticrl.reporting.files import EVALUATIONS
 from elasticrl.reporting.uploads import Uploader
 
 SLURM_IDS = ("JOB_ID", "ARRAY_JOB_ID", "ARRAY_TASK_ID", "RESTART_COUNT", "PROCID", "JOB_NODELIST")
@@ -31,6 +32,9 @@ class RunDirectory:
         #: `savedir`, or where that is a URL, its stand-in on this machine.
         self.on_disk = on_disk(config.savedir)
         self.localdir = Path(config.localdir)
+        own = self.localdir if is_url(self.savedir) else self.savedir / "peers" / self.localdir.name
+        #: Where others find it, wherever `localdir` is.
+        self.evaluations = own / EVALUATIONS
         self._log_interval = config.log_interval
         self._uploader: Uploader | None = None
         self._meta = ""

@@ -121,6 +121,8 @@ def _endings(savedirs: Sequence[Path], keys: Sequence[str], last: float) -> list
         steps = int(max(curves.steps[-1], *(each["steps"] for each in curves.evaluations), 0))
         total = describe_run(savedir).get("flags", {}).get("total_steps", 0)
         scores = {key: final_score(curves, key, last) for key in keys if key in curves}
+        if EVALUATED in scores and scores[EVALUATED][1] < total:  # its last one is still to come
+            steps = int(scores[EVALUATED][1])
         endings.append(Ending(savedir, steps, steps >= total, scores))
     return endings
 

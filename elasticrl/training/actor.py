@@ -10,12 +10,14 @@ from elasticrl.algorithms.contract import Frame
 from elasticrl.algorithms.memory import EnvIndex, PerEnvironment
 from elasticrl.algorithms.presence import PRESENT
 from elasticrl.config.peer import PeerConfig
+from elasticrl.devices import on_host
 from elasticrl.envs import EnvPool
 from elasticrl.envs.swarming import Swarm
 from elasticrl.models.contract import Tensors
 from elasticrl.models.runner import Runner
 from elasticrl.models.stepping import Stepper
 from elasticrl.stats import Statistics
+from elasticrl.training.streams import ActingStream
 from elasticrl.training.tally import EpisodeTally
 from elasticrl.training.timing import Stopwatch
 
@@ -34,7 +36,9 @@ class Actor:
         config: PeerConfig,
         seed: int,
         observe: Callable[[Frame], None],
+        own_stream: bool = False,
     ) -> None:
+        self.stream = ActingStream(runner.device, own_stream)
         self.batch_size = config.actor_batch_size
         self.device = runner.device
         self.stopwatch = Stopwatch()
@@ -53,14 +57,22 @@ class Actor:
         self._is_model_checked = False
         self._has_teams = bool(pool.agents)
         self._tally = EpisodeTally(self._has_teams, runner.actions)
-        self._version = torch.zeros(1, self.batch_size, dtype=torch.int64, device=runner.device)
+        self._version = -1, self._no_final_value
 
-    @torch.no_grad()
     def step(self, version: int) -> bool:
         """One step in one batch of environments, with the weights that have this version.
 
         False if the environments are slow to answer, so that the caller can see to other things.
         """
+        with self.stream.apart():
+            return self.step_apart(version)
+
+    def step_apart(self, version: int) -> bool:
+        """`step`, for another thread, while the main one is within `stream.apart()`."""
+        with torch.no_grad(), self.stream.entered():
+            return self._step(version)
+
+    def _step(self, version: int) -> bool:
         lane, stepper = self._lane, self._stepper
         self.stopwatch.skip()
         answered = self._futures[lane].wait(LONGEST_WAIT_SECONDS)
@@ -81,12 +93,14 @@ class Actor:
         frame = stepper.step(result.observation, result.reward, result.done, result.env_ids)
         if not self._is_model_checked:
             self._check_model(frame)
-        frame.update(final_value=final_value, version=self._version.fill_(version))
+        if version != self._version[0]:
+            self._version = version, torch.full_like(final_value, version, dtype=torch.int64)
+        frame.update(final_value=final_value, version=self._version[1])
         if self._has_teams:
             frame[PRESENT] = self._runner.upload(~result.absent[None])
         self._memory.put(rows, (stepper.state, stepper.action))
+        action = on_host(stepper.action).numpy()[0]
         self._observe(Frame(rows, frame, state, result))
-        action = stepper.action.cpu().numpy()[0]
         self._tally.add_actions(action, result)
         self.stopwatch.lap("acting")
 
@@ -117,4 +131,5 @@ class Actor:
         return self._tally.take()
 
     def clear_non_finite_memory(self) -> None:
-        self._memory.clear_non_finite()
+        with self.stream.apart(), self.stream.entered():
+            self._memory.clear_non_finite()

@@ -66,8 +66,12 @@ class Backlog:
         while len(held) > self._limit or sum(len(each) for _, each in held[1:]) > MOST_HELD_BYTES:
             self._held.pop(held.pop(0)[0], None)
 
-    def let_go(self, writer: Writer) -> None:
-        """As a follower."""
+    def let_go(self, writer: Writer, scored_steps: Callable[[], int]) -> None:
+        """As a follower. A leader on another disk can only say how far it has scored."""
+        for progress in self._held.copy():
+            if self._period(progress.steps) > self._period(scored_steps()):
+                break
+            self._held.pop(progress, None)
         if self._held and time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
             writer.submit("snapshots", self._forget_covered)

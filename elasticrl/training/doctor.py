@@ -25,8 +25,8 @@ from elasticrl.config import Config
 from elasticrl.errors import RunError, UserError
 from elasticrl.files import CHECKPOINT, as_path, is_url
 from elasticrl.kernels.choice import check_against_twin, kernel_for
+from elasticrl.training.gpus import choose_device
 from elasticrl.training.joining import group_name
-from elasticrl.training.resources import choose_device
 
 TIMEOUT = 4.0
 PROBE_BYTES = 8 << 20
@@ -151,12 +151,6 @@ def _gpu(config: Config) -> str:
     device = choose_device(config.device)
     if device.type == "cpu":
         return "None is used."
-    try:
-        torch.ones(8, 8, device=device).square().sum().item()
-    except RuntimeError as error:
-        raise UserError(
-            f"{error} Install a torch that was built for this GPU and driver."
-        ) from error
     return f"{torch.cuda.get_device_name(device)}, with CUDA {torch.version.cuda}."
 
 

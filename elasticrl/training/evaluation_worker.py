@@ -69,9 +69,11 @@ def main() -> None:
 
     from elasticrl.checkpoint.format import read_checkpoint
     from elasticrl.saved import agent_of
+    from elasticrl.training.gpus import choose_device
 
     torch.set_num_threads(1)
-    episodes, device, given = pickle.loads(setup)
+    episodes, name, given = pickle.loads(setup)
+    device = choose_device(name)
     while True:
         path, seed = pickle.load(jobs)
         snapshot = read_checkpoint(path)

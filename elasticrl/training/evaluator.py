@@ -21,7 +21,7 @@ from elasticrl.checkpoint.best import BestFiles
 from elasticrl.config import Config
 from elasticrl.errors import RunError, UserError
 from elasticrl.evaluation import standard_error
-from elasticrl.reporting.files import EVALUATIONS, LineFile
+from elasticrl.reporting.files import LineFile
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.reporting.sink import EVALUATED, Row, Sink
 from elasticrl.signals import StopRequest
@@ -45,17 +45,16 @@ class Evaluator:
         directory: RunDirectory,
         sinks: Sequence[Sink],
         config: Config,
-        device: str,
     ) -> None:
         self._backlog = backlog
         self._best = best
         self._directory = directory
         self._sinks = sinks
         self._config = config
-        self._record = LineFile(directory.localdir / EVALUATIONS)
+        self._record = LineFile(directory.evaluations)
         try:
             given = dict(config.given) if config.eval_interval else {}
-            self._setup = cloudpickle.dumps((config.eval_episodes, device, given))
+            self._setup = cloudpickle.dumps((config.eval_episodes, config.eval_device, given))
         except (TypeError, pickle.PicklingError) as error:
             raise UserError(
                 f"eval_interval must send the environment and the model's class to another "
@@ -65,6 +64,8 @@ class Evaluator:
         self._dismissed = threading.Event()
         self._failures: Counter[Waiting] = Counter()
         self._rows: deque[Row] = deque()
+        #: Of the last snapshot that this peer has scored.
+        self.scored_steps = 0
 
     def attend(self, run_id: str) -> None:
         """For the leader's loop."""
@@ -114,7 +115,7 @@ class Evaluator:
             worker = None
             while not dismissed.is_set() and (snapshot := self._next(run_id)):
                 try:
-                    output = self._record.path.with_name("evaluating.log")
+                    output = self._directory.localdir / "evaluating.log"
                     worker = worker or stack.enter_context(
                         closing(EvaluationWorker(self._setup, output))
                     )
@@ -155,9 +156,11 @@ class Evaluator:
             "run_id": snapshot.run_id,
             "time": time.time(),
         }
+        self._record.path.parent.mkdir(parents=True, exist_ok=True)
         if not self._record.append(json.dumps(record)):
             raise RunError("its score cannot be written")
         self._directory.upload()
+        self.scored_steps = snapshot.steps
         log.info("Evaluation at %s steps: mean return %.4g", f"{snapshot.steps:,}", score)
         if answer["row"]:
             self._rows.append(answer["row"] | {EVALUATED: score, "evaluation": True})

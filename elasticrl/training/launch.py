@@ -36,6 +36,7 @@ from elasticrl.training.assembly import Assembly, assemble
 from elasticrl.training.backlog import Backlog
 from elasticrl.training.code_check import CodeCheck
 from elasticrl.training.evaluator import Evaluator
+from elasticrl.training.gpus import choose_device, multiplying_in_tf32
 from elasticrl.training.joining import announce_savedir, open_group
 from elasticrl.training.learner import Learner
 from elasticrl.training.monitor import Monitor
@@ -44,9 +45,6 @@ from elasticrl.training.symptoms import Symptoms
 from elasticrl.training.tenancy import Tenancy
 
 log = logging.getLogger(__name__)
-
-#: For this long, a run that began from nothing gives way to one that arrives with a checkpoint.
-PROVISIONAL_SECONDS = 600.0
 
 
 def run_peer(
@@ -75,12 +73,9 @@ def finish_evaluations(config: Config, stop: StopRequest, sinks: Sequence[Sink] 
     if not (run_id := backlog.add_last()):
         return True
     directory.create()
-    device, best = (
-        resources.choose_device(config.device),
-        BestFiles(directory.savedir, config.best_metric),
-    )
+    best = BestFiles(directory.savedir, config.best_metric)
     with closing(directory), open_sinks(config, flags, directory) as own:
-        evaluator = Evaluator(backlog, best, directory, [*own, *sinks], config, str(device))
+        evaluator = Evaluator(backlog, best, directory, [*own, *sinks], config)
         with closing(evaluator):
             return evaluator.finish(run_id, stop)
 
@@ -101,7 +96,9 @@ def _prepare(
 ) -> tuple[Peer, Assembly] | None:
     """A peer with the run's saved state, if there is any; None if that is already finished."""
     torch.set_num_threads(1)  # so that the first weights do not depend on the machine's size
-    device = resources.choose_device(config.device)
+    device = choose_device(config.device)
+    if device.type == "cuda":
+        stack.enter_context(multiplying_in_tf32(config.tf32))
     try:
         resumed = load_newest(as_path(config.savedir))
     except OSError as error:
@@ -117,7 +114,7 @@ def _prepare(
         )
         return None
 
-    tenancy = stack.enter_context(closing(Tenancy(config)))
+    tenancy = stack.enter_context(closing(Tenancy(config, is_resumed=bool(resumed))))
     directory = stack.enter_context(closing(RunDirectory(config)))
     directory.create()
     stack.enter_context(logging_to(FileHandler(directory.localdir), config.log_fmt))
@@ -125,9 +122,7 @@ def _prepare(
     assembly = assemble(config, resumed, device)
     directory.link_latest()
     peer = _make_peer(stack, assembly, directory, tenancy, stop, sinks)
-    # A checkpoint beside running peers may be that of their first update, and proves nothing.
-    if not resumed or tenancy.has_company:
-        peer.accumulator.set_provisional(PROVISIONAL_SECONDS)
+    peer.accumulator.set_provisional(tenancy.provisional_seconds)
     if resumed:
         peer.accumulator.set_progress(progress)
         log.info("Resumed %s, at %s steps", resumed[0], f"{progress.steps:,}")
@@ -198,7 +193,7 @@ def _make_peer(
         directory.savedir, directory.localdir, replica, accumulator, config, flags
     )
     backlog = Backlog(directory.savedir, config, config.total_steps)
-    evaluator = Evaluator(backlog, checkpointer.best, directory, sinks, config, str(device))
+    evaluator = Evaluator(backlog, checkpointer.best, directory, sinks, config)
     stack.enter_context(closing(checkpointer))
     stack.enter_context(closing(evaluator))
     code_check = CodeCheck(replica.runner, task.observations, group)
@@ -217,6 +212,14 @@ def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
     torch.set_num_threads(plan.threads)
     env_seed, action_seed, learner_seed = _seeds(config, peer)
     torch.manual_seed(learner_seed)
+    is_large = size >= resources.SMALLEST_MODEL_WORTH_A_THREAD
+    if is_large if config.overlap_reducing == "auto" else config.overlap_reducing:
+        peer.accumulator.overlap_reducing()
+    is_built_in = type(runner.model).__module__.startswith("elasticrl.")
+    if runner.device.type != "cpu" and (
+        is_built_in if config.cuda_graph == "auto" else config.cuda_graph
+    ):
+        runner.replay_acting()
 
     stack.enter_context(closing(algorithm)).start([learner_seed])
     actor = None
@@ -233,7 +236,9 @@ def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
             first_ready=config.first_ready,
             agents=task.agents or 1,
         )
-        actor = Actor(stack.enter_context(pool), runner, config, action_seed, algorithm.observe)
+        own_stream = plan.overlap_acting and config.acting_stream
+        stack.enter_context(pool)
+        actor = Actor(pool, runner, config, action_seed, algorithm.observe, own_stream)
     learner = Learner(
         algorithm,
         peer.accumulator,

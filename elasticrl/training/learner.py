@@ -19,6 +19,8 @@ from elasticrl.training.timing import Stopwatch
 log = logging.getLogger(__name__)
 
 MOST_NON_FINITE_IN_A_ROW = 20
+#: Read with the statistics, to save a wait. They leave it out unless it is finite.
+GRADIENT_SIZE = "_gradient_size"
 
 
 class Learner:
@@ -53,11 +55,14 @@ class Learner:
             return None
         delta = self._actor.take_statistics() if self._actor else Statistics()
         delta.count("env_train_steps", batch.steps)
+        if (size := self._accumulator.gradient_size()) is not None:
+            measurements.append({GRADIENT_SIZE: size})
         delta.record_joined(*_read_back(measurements))
+        is_finite = delta.moments.pop(GRADIENT_SIZE, None) is not None
         self._stopwatch.lap("learning")
 
         if not self._accumulator.reduce_gradients(
-            batch.samples, steps=batch.steps, payload=delta.to_payload()
+            batch.samples, steps=batch.steps, payload=delta.to_payload(), is_finite=is_finite
         ):
             self._recover_from_non_finite(batch)
             return None
@@ -73,18 +78,21 @@ class Learner:
         if self._acting_thread is None or self._actor is None:
             return self._backward(batch)
         version = self._accumulator.model_version()
-        acting = self._acting_thread.submit(self._act, self._actor, batch.concurrent_steps, version)
-        try:
-            return self._backward(batch)
-        finally:
-            self._stopwatch.lap("learning")
-            acting.result()
-            self._stopwatch.skip()  # the actor has charged this time itself
+        with self._actor.stream.apart():
+            acting = self._acting_thread.submit(
+                self._act, self._actor, batch.concurrent_steps, version
+            )
+            try:
+                return self._backward(batch)
+            finally:
+                self._stopwatch.lap("learning")
+                acting.result()
+                self._stopwatch.skip()  # the actor has charged this time itself
 
     def _act(self, actor: Actor, steps: int, version: int) -> None:
         left = steps // actor.batch_size
         while left and not self._should_stop():
-            left -= actor.step(version)
+            left -= actor.step_apart(version)
 
     def _backward(self, batch: Batch) -> list[Tensors] | None:
         measurements = []
@@ -125,4 +133,4 @@ def _read_back(measurements: list[Tensors]) -> tuple[dict[str, int], np.ndarray]
         return {}, np.empty(0)
     joined = torch.cat([part for parts in by_name.values() for part in parts])
     sizes = {name: sum(part.shape[0] for part in parts) for name, parts in by_name.items()}
-    return sizes, joined.double().cpu().numpy()
+    return sizes, joined.cpu().double().numpy()

@@ -78,14 +78,14 @@ class Monitor:
             return
         self._last_glance = time.monotonic()
         if live := [sink for sink in self._sinks if sink.is_live]:
-            row, members = self._row(), self._members()
+            row, members = self._row(may_wait=False), self._members()
             for sink in live:
                 sink.glance(row, members)
 
     def audit(self, update: Update) -> None:
         if not self._config.audit:
             return
-        row = self._row() | {
+        row = self._row(may_wait=False) | {
             "checksum": self._accumulator.checksum(),
             "lineage": update.lineage,
             "contributors": list(update.contributors),
@@ -106,9 +106,9 @@ class Monitor:
             for name in self._group.members()
         ]
 
-    def _row(self) -> Row:
+    def _row(self, may_wait: bool = True) -> Row:
         """Without the checksum, which reads every weight."""
-        committed, about_updates = self._replica.take_recent()
+        committed, about_updates = self._replica.take_recent(may_wait=may_wait)
         self._recent["global"].merge(committed)
         self.record_local(about_updates)
         for stopwatch in self._stopwatches:

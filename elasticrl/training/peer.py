@@ -47,6 +47,7 @@ class Peer:
         self.stopwatch = Stopwatch()
         self._sweeper = MemorySweeper()
         self._leading = False
+        self._announced_steps = 0
         #: The run that this peer held until a trained one took its place.
         self.displaced = ""
         self.tenancy.lease.on_loss = self._on_deletion
@@ -126,6 +127,10 @@ class Peer:
         """Then it keeps a copy, so that losing the leader's disk loses no run."""
         return not self.tenancy.shares_disk_with(self.accumulator.get_leader())
 
+    def _scored_by_leader(self) -> int:
+        info = self.group.member_info().get(self.accumulator.get_leader(), {})
+        return int(info.get("scored_steps", 0))
+
     def _on_deletion(self) -> None:
         log.warning("%s was deleted, and is made again.", self.directory.savedir)
         self.checkpointer.save_soon()
@@ -185,7 +190,10 @@ class Peer:
             checkpointer.save_if_due()
             self.backlog.publish(checkpointer.writer, checkpointer.save)
             self.evaluator.attend(self.accumulator.progress().run_id)
+            if self.evaluator.scored_steps != self._announced_steps:
+                self._announced_steps = self.evaluator.scored_steps
+                self.group.set_info(self.group.info() | {"scored_steps": self._announced_steps})
             return
-        self.backlog.let_go(checkpointer.writer)
+        self.backlog.let_go(checkpointer.writer, self._scored_by_leader)
         if self.accumulator.connected() and self._has_own_disk():
             checkpointer.save_if_due()

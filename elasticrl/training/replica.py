@@ -63,9 +63,10 @@ class Replica:
         self.books.train_time += now - (self._last_update_time or now)
         self._last_update_time = now
 
-    def take_recent(self) -> tuple[Statistics, Statistics]:
+    def take_recent(self, *, may_wait: bool = True) -> tuple[Statistics, Statistics]:
         """Since the last call: all that was committed, and the part that describes the updates."""
-        self._read_norms()
+        if may_wait or self.runner.device.type == "cpu":
+            self._read_norms()
         recent = self._recent, self._recent_updates
         self._recent, self._recent_updates = Statistics(), Statistics()
         return recent

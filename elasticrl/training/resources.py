@@ -1,4 +1,4 @@
-"""Fits a peer to its machine: the device, the cores and the allocator."""
+"""Fits a peer to its machine: the cores and the allocator."""
 
 import ctypes
 import gc
@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 
 from elasticrl.config.peer import PeerConfig
-from elasticrl.errors import UserError
 
 # Below this, two threads lose more to the GIL than they gain.
 SMALLEST_MODEL_WORTH_A_THREAD = 1_000_000
@@ -24,21 +23,6 @@ class CorePlan(NamedTuple):
     workers: int
     threads: int
     overlap_acting: bool
-
-
-def choose_device(name: str) -> torch.device:
-    gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
-    if name == "cpu" or (name == "auto" and not gpus):
-        return torch.device("cpu")
-    if not gpus:
-        raise UserError(f"device={name}, but torch sees no GPU. Use device=cpu or device=auto.")
-    # The tasks of one srun may all see all of the node's GPUs.
-    own = int(os.environ.get("SLURM_LOCALID", "0")) % gpus
-    index = int(name.partition(":")[2] or own)
-    if index >= gpus:
-        raise UserError(f"device={name}, but torch sees only {gpus} GPU(s). Use device=auto.")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
 
 
 def plan_cores(config: PeerConfig, cores: int, device: torch.device, model_size: int) -> CorePlan:

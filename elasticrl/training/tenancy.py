@@ -18,10 +18,12 @@ log = logging.getLogger(__name__)
 
 #: Seconds for which a peer that is saving on its way out is waited for.
 LONGEST_WAIT_FOR_LEAVER = 120.0
+#: For this long, a run that began from nothing gives way to one that arrives with a checkpoint.
+PROVISIONAL_SECONDS = 600.0
 
 
 class Tenancy:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, is_resumed: bool = False) -> None:
         """Raises UserError if a peer that this one can never meet is using the folder."""
         self._savedir = as_path(config.savedir)
         self._hosts_broker = config.connect is None
@@ -39,9 +41,11 @@ class Tenancy:
                 "Set savedir to a folder that you can write to, on a disk with free space."
             ) from error
         try:
-            #: Whether peers of the same run were using the folder already.
-            self.has_company = self._look_around()
-            self.lease.amend(settled=True)
+            # A checkpoint beside peers that have just begun from nothing proves nothing.
+            until = max((each.get("provisional_until", 0) for each in self._company()), default=0)
+            until = until if is_resumed else time.time() + PROVISIONAL_SECONDS
+            self.provisional_seconds = max(0.0, until - time.time())
+            self.lease.amend(settled=True, provisional_until=until)
         except BaseException:
             self.close()
             raise
@@ -56,7 +60,7 @@ class Tenancy:
     def close(self) -> None:
         self.lease.close()
 
-    def _look_around(self) -> bool:
+    def _company(self) -> list[Terms]:
         deadline = time.monotonic() + LONGEST_WAIT_FOR_LEAVER
         while True:
             others = self.lease.others()
@@ -64,7 +68,7 @@ class Tenancy:
                 {f: each for f, each in others.items() if self._is_rival(each)}
             )
             if not rivals:
-                return self.lease.any_seems_alive(others)
+                return self.lease.seeming_alive(others)
             staying = [each for each in rivals.values() if not each.get("leaving")]
             if staying or time.monotonic() > deadline:
                 rival = (staying or [*rivals.values()])[0]

@@ -47,9 +47,23 @@ def test_a_fork_keeps_the_state_and_is_another_run(parent, tmp_path):
 
 
 def test_the_command_trains_and_resumes(parent, lab):
-    assert "Finished: 640" in lab.cli("fork", "run", "child", "total_steps=640")
-    said = lab.cli("fork", "run", "child", "total_steps=960")
-    assert "at 640 steps" in said and "Finished: 960" in said
+    assert "Finished: 640" in lab.cli("fork", "latest", "child", "total_steps=640")
+    for source, steps in (("latest", 960), ("run", 1280)):
+        said = lab.cli("fork", source, "child", f"total_steps={steps}")
+        assert f"at {steps - 320} steps" in said and f"Finished: {steps:,}" in said
+
+
+def test_a_second_call_corrects_the_settings_if_they_fit(parent):
+    for settings, status in (("total_steps=640", 0), ("total_steps=999", 0), ("hidden_size=5", 2)):
+        assert fork(parent, settings, "--no-train") == status
+    config = load_config("child/config.yaml")
+    assert config.total_steps == 999 and config.hidden_size != 5
+
+
+def test_it_starts_no_threads_that_a_slurm_job_would_lose(parent):
+    torch.set_num_threads(2)
+    assert fork(parent, "total_steps=640", "--no-train") == 0
+    assert torch.get_num_threads() == 1
 
 
 @pytest.mark.parametrize(

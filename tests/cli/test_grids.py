@@ -186,3 +186,12 @@ def test_a_real_grid_with_a_job_that_is_killed_and_resumed(lab, capsys):
     assert [each["mean"] for each in runs.table()] == [line.get_ydata()[-1] for line in lines]
     logged = pandas.DataFrame(runs.metrics).groupby(["adam_learning_rate", "seed"])[STEPS]
     assert logged.apply(set).tolist() == [set(range(128, 2049, 128))] * 4
+
+
+def test_a_run_whose_last_evaluation_is_missing_is_unfinished(tmp_path, capsys, caplog):
+    for seed, steps in enumerate([1000, 900]):
+        made_up(tmp_path, str(seed), 0, seed=seed)
+        score = json.dumps({"steps": steps, "mean_return": steps})
+        (tmp_path / f"{seed}/peers/ant/evaluations.jsonl").write_text(score)
+    assert records(capsys, tmp_path, "--metric", "eval_return")[0]["mean"] == "1000.0"
+    assert "is unfinished, at 900 steps" in caplog.text

@@ -144,12 +144,16 @@ class Lab:
         return self
 
     def __exit__(self, *_):
+        self.close()
+        for process in self._started:
+            print(f"--- {process.name}\n{process.output[-3000:]}")  # shown when a test fails
+
+    def close(self):
         for process in self._started:
             if process.popen.poll() is None:
                 with contextlib.suppress(ProcessLookupError):
                     process.send(signal.SIGKILL, whole_group=True)
                 process.popen.wait()
-            print(f"--- {process.name}\n{process.output[-3000:]}")  # shown when a test fails
         for broker in self._hosted:
             broker.close()
 

@@ -62,6 +62,27 @@ def test_a_short_run_has_all_of_them_at_the_steps_that_were_played(solo):
     assert statistics.fmean(load_agent(best).evaluate(5, seed=top["seed"])) == top["mean_return"]
 
 
+def test_they_are_recorded_in_savedir_wherever_the_logs_are(solo, tmp_path):
+    settings = {"total_steps": 256, "eval_interval": 256, "localdir": tmp_path / "scratch"}
+    run = elasticrl.train("debug", savedir=solo.savedir, eval_episodes=1, **settings)
+    assert [each["steps"] for each in run.evaluations] == recorded(solo.savedir) == [256]
+
+
+@pytest.mark.slow
+def test_a_leader_on_another_disk_does_not_play_them_again(lab):
+    settings = (*held(lab.folder), f"connect={lab.hosted_broker()}", "total_steps=1e9")
+    settings += ("eval_interval=3000", "min_peers=1")
+    ant = lab.peer("ant", *settings, savedir=lab.folder / "a")
+    ant.until_training()
+    bee = lab.peer("bee", *settings, savedir=lab.folder / "b")
+    joined = bee.until_training(peers=2)[STEPS]
+    (lab.folder / "gate").touch()
+    wait_for(lambda: sum(n > joined for n in recorded(lab.folder / "a")) > 3, "four scores")
+    ant.stop()
+    bee.until_said("Evaluation at")
+    assert min(recorded(lab.folder / "b")) > recorded(lab.folder / "a")[-2]
+
+
 def test_the_backlog_is_bounded_and_the_end_survives_a_kill(lab):
     settings = (*held(lab.folder), "total_steps=640", "eval_interval=128", "eval_backlog=2")
     first = lab.peer("first", *settings)

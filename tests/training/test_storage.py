@@ -184,6 +184,14 @@ def test_a_peer_on_another_machine_is_known_by_its_renewals(tmp_path, monkeypatc
     assert not file.exists()
 
 
+def test_a_resumed_peer_is_provisional_only_beside_one_that_began_from_nothing(tmp_path):
+    config = load_config("debug", None, [f"savedir={tmp_path}", "connect=127.0.0.1:1"])
+    peers = [Tenancy(config, is_resumed=each) for each in (True, True, False, True)]
+    for peer in peers:
+        peer.close()
+    assert [peer.provisional_seconds > 0 for peer in peers] == [False, False, True, True]
+
+
 def test_with_a_disk_each_the_trained_run_goes_on_and_every_disk_has_it(lab, solo):
     disks = {name: lab.folder / name for name in ("empty", "holder", "other")}
     for name in ("holder", "other"):

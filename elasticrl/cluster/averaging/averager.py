@@ -45,6 +45,8 @@ class Averager:
         self.resync_interval = 100
         self.provisional = Provisional()
         self.computing_since: float | None = None
+        #: The version whose update that gradient is for. No earlier update waits for it.
+        self.computing_for = 0.0
         self.pace = self.next_audit = 0.0
 
         # Written by the background thread.
@@ -78,7 +80,9 @@ class Averager:
         ready = self._others_ready + self.outbox.samples()
         # The round under way has not heard of a new gradient, and may commit without it.
         blind = self._in_round and rules.max_lag == 0 and self.computing_since is None
-        return self._reducing + len(self.inbox.queue) + ready // rules.virtual_batch_size + blind
+        batches = ready // rules.virtual_batch_size
+        batches = batches if rules.exact else min(batches, 1)  # one update takes all that is ready
+        return self._reducing + len(self.inbox.queue) + batches + blind
 
     def commit_alone(self) -> None:
         """In a group of one, make updates while there are enough samples."""
@@ -186,7 +190,7 @@ class Averager:
             led=self._led,
             leaving=leaving,
             away=self._shared.away() > rounds.AWAY,
-            computing=None if since is None else now - since,
+            computing=None if since is None or head.version < self.computing_for else now - since,
             pace=self.pace,
             needs=self.inbox.base.version if self.inbox.base else None,
             audit=self.inbox.audit,

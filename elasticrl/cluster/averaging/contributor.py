@@ -40,8 +40,8 @@ class Contributor:
             if ahead >= self.parallel:
                 return False
             self._began = self._began or time.monotonic()
-            if ahead == 0:
-                averager.computing_since = self._began
+            averager.computing_since = self._began
+            averager.computing_for = self._inbox.applied.version + ahead
         return True
 
     def skip(self) -> None:
@@ -49,7 +49,7 @@ class Contributor:
             self._outbox.skipped = True
         self.stop_computing()
 
-    def contribute(self, batch_size: int, steps: int, payload: Any) -> bool:
+    def contribute(self, batch_size: int, steps: int, payload: Any, is_finite: bool) -> bool:
         self._check_contribution(batch_size := int(batch_size))
         averager, outbox, rules = self._averager, self._outbox, self._averager.rules
         packed, grads = pack_checked(payload), self._gradients.take()
@@ -60,7 +60,7 @@ class Contributor:
         if self._began is not None:
             averager.pace = time.monotonic() - self._began
 
-        if not (finite := all_finite(grads)):
+        if not (finite := is_finite or all_finite(grads)):
             name = self._rpc.get_name()
             with averager.lock:
                 averager.status_logger.warn("Dropped a gradient of %s: it was not finite", name)

@@ -26,12 +26,16 @@ def all_finite(tensors: Sequence[torch.Tensor]) -> bool:
     """A sum is the cheapest test; only one that may have overflowed needs a second look."""
     if not tensors:
         return True
-    sums = [tensor.sum() for tensor in tensors]
-    if all(total.is_cpu for total in sums):
-        finite = all(math.isfinite(total.item()) for total in sums)
+    if all(tensor.is_cpu for tensor in tensors):
+        finite = all(math.isfinite(tensor.sum().item()) for tensor in tensors)
     else:
-        finite = math.isfinite(torch.stack([s.to(sums[0].device) for s in sums]).sum().item())
+        finite = math.isfinite(_size_of(tensors).item())
     return finite or all(bool(tensor.isfinite().all()) for tensor in tensors)
+
+
+def _size_of(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+    return torch.nn.utils.get_total_norm(floats)
 
 
 class Gradients:
@@ -51,6 +55,11 @@ class Gradients:
         # Fresh memory costs more in page faults than the copy into it, so buffers are reused.
         self._spare: list[Flat] = []
         self._pinned: torch.Tensor | None = None
+
+    def size(self) -> torch.Tensor | None:
+        grads = [p.grad for p in self._parameters if p.grad is not None]
+        is_worth_it = grads and not any(grad.is_cpu or grad.is_sparse for grad in grads)
+        return _size_of(grads) if is_worth_it else None
 
     def take(self) -> list[torch.Tensor]:
         """Detach the gradients from the parameters, with zeros where there is none."""
@@ -80,6 +89,10 @@ class Gradients:
     @torch.no_grad()
     def flatten(self, grads: Sequence[torch.Tensor], factor: float) -> Flat:
         flat = self._buffer()
+        if not flat.data.is_cpu:  # two launches, and not one for each tensor
+            torch._foreach_copy_(flat.views, list(grads))
+            flat.data.mul_(factor)
+            return flat
         for view, grad in zip(flat.views, grads, strict=True):
             if grad.dtype == view.dtype and grad.device == view.device:
                 torch.mul(grad, factor, out=view)

@@ -30,8 +30,8 @@ class Weights:
 
     def checksum(self) -> str:
         digest = xxhash.xxh3_64()
-        for tensor in (*self.parameters, *self.extra()):
-            digest.update(codec.bytes_of(tensor).cpu().numpy().data)
+        for part in _on_cpu([codec.bytes_of(each) for each in (*self.parameters, *self.extra())]):
+            digest.update(part.numpy().data)
         return digest.hexdigest()
 
     def finite(self) -> bool:
@@ -57,6 +57,16 @@ class Weights:
 
     def _replicated(self) -> list[torch.Tensor]:
         return [*self.parameters, *self.buffers, *self.extra()]
+
+
+def _on_cpu(parts: list[torch.Tensor]) -> list[torch.Tensor]:
+    """With one wait for a GPU, however many there are."""
+    elsewhere = [part for part in parts if not part.is_cpu]
+    if not elsewhere:
+        return parts
+    joined = torch.cat([part.to(elsewhere[0].device) for part in elsewhere]).cpu()
+    fetched = iter(joined.split([len(part) for part in elsewhere]))
+    return [part if part.is_cpu else next(fetched) for part in parts]
 
 
 def _overwrite(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:

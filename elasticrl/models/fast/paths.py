@@ -16,7 +16,16 @@ REMEMBERED_FRAMES = 2048
 
 
 class PlainPath:
-    """Runs layers as they are."""
+    """Runs layers as they are. One serves a single version of the weights."""
+
+    def __init__(self) -> None:
+        self._derived: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, derive: Callable[[], Value]) -> Value:
+        """Something that depends on the weights alone."""
+        if key not in self._derived:
+            self._derived[key] = derive()
+        return self._derived[key]
 
     def begin_frames(self, count: int) -> None:
         """Call before each pass: results kept from earlier ones may be freed here."""
@@ -37,16 +46,10 @@ class FastPath(PlainPath):
     """
 
     def __init__(self, *, reused: bool = False) -> None:
+        super().__init__()
         self.reused = reused
-        self._derived: dict[Hashable, Any] = {}
         self._memos: dict[Hashable, WindowMemo] = {}
         self._frames = 0
-
-    def once(self, key: Hashable, derive: Callable[[], Value]) -> Value:
-        """Something that depends on the weights alone."""
-        if key not in self._derived:
-            self._derived[key] = derive()
-        return self._derived[key]
 
     def dense(self, weight: Tensor, bias: Tensor | None = None) -> Dense | Product:
         """A linear layer, to be called as `layer(matrix, elu=False)`."""

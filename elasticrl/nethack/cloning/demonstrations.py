@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from elasticrl.algorithms.addons import Addon
 from elasticrl.algorithms.contract import Loss
+from elasticrl.devices import indexed, upload_all
 from elasticrl.errors import UserError
 from elasticrl.models.contract import State, Tensors
 from elasticrl.nest import map_leaves
@@ -125,10 +126,12 @@ class Demonstrations(Addon):
         self, reader: Reader, batch: dict[str, np.ndarray]
     ) -> Iterator[tuple[Tensors, Tensors]]:
         """Each micro-batch with the model's outputs. The reader's state moves on at the end."""
-        tensors, states = map_leaves(self.runner.upload, batch), []
+        tensors, states = upload_all(batch, self.runner.device), []
         for start in range(0, self._config.ttyrec_batch_size, self._micro_batch_size):
             columns = slice(start, start + self._micro_batch_size)
-            part, state = map_leaves(lambda x, at=columns: x[:, at], (tensors, reader.state))
+            part, state = map_leaves(
+                lambda x, at=columns: indexed(x, (slice(None), at)), (tensors, reader.state)
+            )
             outputs, state = self.runner.forward(part, state)
             states.append(map_leaves(torch.Tensor.detach, state))
             yield part, outputs

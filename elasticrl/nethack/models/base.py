@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
-from torch.nn import functional
 
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Model, Policy, State, Tensors
@@ -54,12 +53,12 @@ class NetHackModel(Model):
     def for_acting(self) -> Policy:
         if type(self).forward is not NetHackModel.forward:
             return super().for_acting()
-        path = FastPath(reused=True)
+        path, plain = FastPath(reused=True), PlainPath()
 
         @torch.no_grad()
         def policy(inputs: Tensors, state: State) -> tuple[Tensors, State]:
             path.begin_frames(inputs["done"].numel())
-            return self.run(inputs, state, path if self._is_fast() else PlainPath())
+            return self.run(inputs, state, path if self._is_fast() else plain)
 
         return policy
 
@@ -116,10 +115,13 @@ class EncodingModel(NetHackModel):
         else:
             top, bottom, screen = self._encoders(suffix)
             message, status = _text(inputs)
-            parts = [top(message), bottom(status), screen(self.screen.image(inputs))]
+            image = self.screen.image(inputs, path)
+            parts = [top(message, path), bottom(status, path), screen(image)]
         if self.action_width:
-            code = functional.one_hot(inputs["prev_action"].flatten().long(), self.action_width)
-            parts.append(code.to(parts[0].dtype))
+            codes = path.once(
+                (self, "actions"), lambda: parts[0].new_ones(self.action_width).diag()
+            )
+            parts.append(codes.index_select(0, inputs["prev_action"].flatten().long()))
         return torch.cat(parts, 1).unflatten(0, inputs["done"].shape)
 
     def remember(
@@ -127,7 +129,8 @@ class EncodingModel(NetHackModel):
     ) -> tuple[Tensor, State]:
         """The first encoders' features through `core`: `[T, B, H]`, and the state after."""
         if not isinstance(path, FastPath):
-            return core.unroll_plainly(self.features(inputs, path), inputs["done"], state)
+            unroll = core.unroll_plainly if self.plain or core.bias_hh_l0.is_cpu else core.unroll
+            return unroll(self.features(inputs, path), inputs["done"], state)
 
         # The core's input projection is a sum over encoders, so each projects its distinct rows.
         def split_projection() -> tuple[list[Layer], Tensor]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from elasticrl.models.fast.paths import FastPath
+from elasticrl.models.fast.paths import FastPath, PlainPath
 from elasticrl.models.fast.rows import DistinctRows
 
 Layer = Callable[[Tensor], Tensor]
@@ -39,12 +39,17 @@ class TopLineEncoder(nn.Module):
         self.one_hot = one_hot
         self.msg_fwd = with_elu(nn.Linear(80 * 256, 128), nn.Linear(128, self.width))
 
-    def forward(self, line: Tensor) -> Tensor:
+    def forward(self, line: Tensor, path: PlainPath | None = None) -> Tensor:
         weight, bias = self.msg_fwd[0].parameters()
         if self.one_hot:
             return self.msg_fwd(functional.one_hot(line.long(), 256).flatten(1).to(weight.dtype))
-        columns = line + torch.arange(0, 80 * 256, 256, device=line.device)
-        total = functional.embedding_bag(columns, weight.t().contiguous(), mode="sum")
+
+        path, places = path or PlainPath(), partial(torch.arange, 0, device=line.device)
+        table, firsts = path.once(
+            (self, "table"), lambda: (weight.t().contiguous(), places(80 * 256, 256))
+        )
+        bags = path.once((self, len(line)), lambda: places(line.numel(), 80))
+        total = functional.embedding_bag((line + firsts).flatten(), table, bags, mode="sum")
         return self.msg_fwd[1:](total + bias)
 
     def rows(self, line: Tensor, path: FastPath, then: Layer) -> DistinctRows:
@@ -74,8 +79,13 @@ class BottomLinesEncoder(nn.Module):
         self.conv_net = with_elu(nn.Conv1d(2, 32, 8, stride=4), nn.Conv1d(32, 64, 4))
         self.fwd_net = with_elu(nn.Linear(64 * 36, 128), nn.Linear(128, self.width))
 
-    def forward(self, lines: Tensor) -> Tensor:
-        return self.fwd_net(self.conv_net(self._channels(lines)).flatten(1))
+    def forward(self, lines: Tensor, path: PlainPath | None = None) -> Tensor:
+        if lines.is_cpu or path is None:
+            channels = self._channels(lines)
+        else:  # a table takes fewer launches
+            table = path.once(self, lambda: self._channels(torch.arange(256, device=lines.device)))
+            channels = functional.embedding(lines.int(), table).transpose(1, 2)
+        return self.fwd_net(self.conv_net(channels).flatten(1))
 
     def rows(self, lines: Tensor, path: FastPath, then: Layer) -> DistinctRows:
         byte_channels = path.once(self, lambda: self._channels(torch.arange(256)))
@@ -116,7 +126,12 @@ class ScreenEncoder(nn.Module):
         self.fc_head = with_elu(nn.Linear(128 * self._map[0] * self._map[1], self.width))
 
     def forward(self, image: Tensor) -> Tensor:
-        scaled = image.to(next(self.parameters()).dtype) / 255
+        dtype = next(self.parameters()).dtype
+        scaled = (
+            image
+            if dtype == torch.get_default_dtype() and image.dtype == torch.uint8
+            else image.to(dtype)
+        ) / 255
         return self.fc_head(self.conv_head(scaled).flatten(1))
 
     def rows(self, tiles: Tensor, atlas: Tensor, path: FastPath, then: Layer) -> DistinctRows:

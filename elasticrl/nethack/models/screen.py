@@ -10,22 +10,33 @@ from torch.nn import functional
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Tensors
 from elasticrl.models.fast.native import loops
+from elasticrl.models.fast.paths import PlainPath
 from elasticrl.nethack import glyphs
 from elasticrl.nethack.config import NetHackConfig
 
 logger = logging.getLogger(__name__)
 
 
-def _crop_plainly(grids: Tensor, corners: Tensor, side: int, fill: int) -> Tensor:
-    """Each grid's square with the given top left corner. What lies outside the grid is `fill`."""
-    rows, columns = (corners[..., None] + torch.arange(1, side + 1, device=grids.device)).unbind(1)
-    rows, columns = rows.clamp(0, grids.shape[1] + 1), columns.clamp(0, grids.shape[2] + 1)
-    frames = torch.arange(len(grids), device=grids.device)
-    bordered = functional.pad(grids, (1, 1, 1, 1), value=fill)
-    return bordered[frames[:, None, None], rows[:, :, None], columns[:, None]]
+def _crop_plainly(grids: Tensor, centres: Tensor, side: int, fill: int, path: PlainPath) -> Tensor:
+    """Each grid's square around the given cell. What lies outside the grid is `fill`."""
+    count, rows, columns = grids.shape
+    half, device = side // 2, grids.device
+    # A square that lies further out than this is as blank as one that lies just so far.
+    furthest = path.once(
+        (rows, columns, side),
+        lambda: torch.arange(2, device=device) * (columns - rows) + rows + half,
+    )
+    frames = path.once(("frames", count), lambda: torch.arange(count, device=device))
+    bordered = functional.pad(grids, (half, side, half, side), value=fill)
+    row, column = torch.minimum(centres, furthest).unbind(1)
+    return bordered.unfold(1, side, 1).unfold(2, side, 1)[frames, row, column]
 
 
-def _crop_compiled(grids: Tensor, corners: Tensor, side: int, fill: int) -> Tensor:
+def _as_bytes(values: Tensor) -> Tensor:
+    return values.view(torch.uint8) if values.dtype == torch.int8 else values.byte()
+
+
+def _crop_compiled(grids: Tensor, fill: int, corners: Tensor, side: int) -> Tensor:
     squares = grids.new_empty(len(grids), side, side)
     loops().crop(grids.numpy(), corners.numpy(), fill, squares.numpy())
     return squares
@@ -53,31 +64,41 @@ class Screen(nn.Module):
                 self._atlas_problem = str(error)
         self.register_buffer("atlas", torch.from_numpy(atlas))
 
-    def tiles(self, inputs: Tensors) -> Tensor:
+    def tiles(self, inputs: Tensors, path: PlainPath | None = None) -> Tensor:
         """Each visible cell's place in the flattened atlas: int32 `[T * B, rows, columns]`."""
         if self._atlas_problem:
             raise UserError(self._atlas_problem)
-        chars, colors = (inputs[key].flatten(0, 1).byte() for key in ("tty_chars", "tty_colors"))
-        if self.crop:
-            corners = inputs["tty_cursor"].flatten(0, 1).long() - self.crop // 2
-            compiled = chars.is_cpu and not torch.compiler.is_compiling() and loops()
-            cut = _crop_compiled if compiled else _crop_plainly
-            # Beyond the edge lie blanks, which are black in any atlas since colour 0 is.
-            chars, colors = cut(chars, corners, self.crop, 32), cut(colors, corners, self.crop, 0)
-        if not self.legacy_reverse_video:
-            colors = colors & (glyphs.COLOURS - 1)
-        tiles = colors.int().add_(chars.int(), alpha=glyphs.COLOURS)
-        return tiles.clamp_(max=glyphs.CHARACTERS * glyphs.COLOURS - 1)
+        chars, colors = (
+            _as_bytes(inputs[key].flatten(0, 1)) for key in ("tty_chars", "tty_colors")
+        )
+        if not self.crop:
+            return self._places(chars, colors)
+        # Beyond the edge lie blanks, which are black in any atlas since colour 0 is.
+        cursors, blank = inputs["tty_cursor"].flatten(0, 1), ord(" ")
+        if chars.is_cpu and not torch.compiler.is_compiling() and loops():
+            corners = cursors.long() - self.crop // 2
+            cut = (
+                _crop_compiled(*pair, corners, self.crop) for pair in ((chars, blank), (colors, 0))
+            )
+            return self._places(*cut)
+        whole = self._places(chars, colors)
+        return _crop_plainly(whole, cursors, self.crop, blank * glyphs.COLOURS, path or PlainPath())
 
-    def image(self, inputs: Tensors) -> Tensor:
+    def image(self, inputs: Tensors, path: PlainPath | None = None) -> Tensor:
         """uint8 `[T * B, 3, height, width]`: the inputs' `screen_image`, or else the crop drawn."""
         if "screen_image" in inputs:
             return inputs["screen_image"].flatten(0, 1)
-        tiles = self.tiles(inputs)
+        tiles = self.tiles(inputs, path)
         cells = self.atlas.flatten(0, 1).index_select(0, tiles.flatten())
         return (
             cells.unflatten(0, tiles.shape).permute(0, 3, 1, 4, 2, 5).reshape(-1, 3, *self.pixels)
         )
+
+    def _places(self, chars: Tensor, colors: Tensor) -> Tensor:
+        if not self.legacy_reverse_video:
+            colors = colors & (glyphs.COLOURS - 1)
+        tiles = torch.add(colors, chars.int(), alpha=glyphs.COLOURS)
+        return tiles.clamp_(max=glyphs.CHARACTERS * glyphs.COLOURS - 1)
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any

@@ -1,0 +1,89 @@
+"""Acting as a CUDA graph: all of the model's launches for a frame, replayed by one call."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from elasticrl.devices import passes, require_agreement
+from elasticrl.models.contract import Policy, State, Tensors
+from elasticrl.nest import leaves, map_leaves
+
+#: Replays are held against the plain path for this many versions, and now and then after that.
+VERSIONS_CHECKED = 3
+STEPS_BETWEEN_CHECKS = 10_000
+WARM_UPS = 2
+Result = tuple[Tensors, State]
+
+
+class Replayer:
+    """For frames of one shape.
+
+    A policy may derive tensors from the weights at its first call. So one graph holds that call,
+    and is replayed after each change of weights. Another holds a later call, which reads them.
+    """
+
+    def __init__(self, new_policy: Callable[[], Policy], device: torch.device) -> None:
+        self._new_policy = new_policy
+        self._device = device
+        self._backend: Any = torch.get_device_module(device)
+        self._graphs: list[tuple[Any, Result]] = []
+        self._arguments: Any = None
+        self._policy: Policy | None = None
+        self._is_off = False
+        self._version = self._steps = self._steps_in_version = 0
+
+    def weights_changed(self) -> None:
+        self._version += self._steps_in_version > 0
+        self._steps_in_version = 0
+
+    def __call__(self, inputs: Tensors, state: State) -> Result | None:
+        """None if the caller must run the policy itself, as it will from then on."""
+        is_early = self._version < VERSIONS_CHECKED and self._steps_in_version < 2
+        if not self._is_off and (is_early or self._steps % STEPS_BETWEEN_CHECKS == 0):
+            check = functools.partial(self._check, inputs, state)
+            self._is_off = not passes(check, "Acting by a CUDA graph (cuda_graph)")
+        if self._is_off:
+            self._graphs, self._policy = [], None
+            return None
+        result = self._replay(inputs, state)
+        self._steps, self._steps_in_version = self._steps + 1, self._steps_in_version + 1
+        return result
+
+    def _check(self, inputs: Tensors, state: State) -> None:
+        if not self._graphs:
+            self._capture(inputs, state)
+        require_agreement(self._replay(inputs, state), self._new_policy()(inputs, state))
+
+    def _capture(self, inputs: Tensors, state: State) -> None:
+        self._arguments = map_leaves(torch.clone, (inputs, state))
+        for _ in range(WARM_UPS):  # libraries set themselves up, which cannot be captured
+            self._new_policy()(*self._arguments)
+        for _ in ("first", "later"):
+            with self._capturing() as graph:
+                self._policy = self._policy or self._new_policy()
+                self._graphs.append((graph, self._policy(*self._arguments)))
+
+    @contextlib.contextmanager
+    def _capturing(self) -> Iterator[Any]:
+        """A capture that fails leaves its stream current, and torch's generator in its mode."""
+        backend, graph = self._backend, self._backend.CUDAGraph()
+        # The group's own thread may be copying a gradient meanwhile.
+        begin = functools.partial(backend.graph, capture_error_mode="thread_local")
+        with backend.stream(backend.current_stream()):
+            try:
+                with begin(graph):
+                    yield graph
+            except Exception:
+                with contextlib.suppress(RuntimeError), begin(backend.CUDAGraph()):
+                    torch.zeros(1, device=self._device)  # one that ends well restores the mode
+                raise
+
+    def _replay(self, inputs: Tensors, state: State) -> Result:
+        torch._foreach_copy_(list(leaves(self._arguments)), list(leaves((inputs, state))))
+        graph, result = self._graphs[self._steps_in_version > 0]
+        graph.replay()
+        copy: Result = map_leaves(torch.clone, result)  # the next replay overwrites it
+        return copy
