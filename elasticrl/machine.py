@@ -1,5 +1,6 @@
 """How much of the machine this process may use."""
 
+import ctypes
 import os
 from pathlib import Path, PurePosixPath
 
@@ -20,6 +21,14 @@ def memory_limit() -> int:
             if text.isdigit():
                 limits.append(int(text))
     return min(limits)
+
+
+def memory_file(name: str) -> int:
+    """`os.memfd_create`, which conda's builds of Python lack."""
+    close_on_exec = 1
+    if (file := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(file)
 
 
 def gibibytes(size: float) -> str:

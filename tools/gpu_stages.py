@@ -67,7 +67,14 @@ class Stage:
 
 def tests(stage: Stage) -> str:
     files = [ROOT / each for each in GPU_TESTS]
-    options = ("-q", "-p", "no:cacheprovider", "--tb=short", f"--basetemp={stage.lab.folder}/t")
+    options = (
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "--tb=short",
+        "-rfE",
+        f"--basetemp={stage.lab.folder}/t",
+    )
     chosen = {"ELASTICRL_TEST_DEVICE": stage.device}
     run = stage.lab.start("pytest", "-m", "pytest", *options, *files, env=chosen)
     return run.wait(timeout=stage.left)
@@ -76,7 +83,7 @@ def tests(stage: Stage) -> str:
 def cartpole(stage: Stage) -> str:
     peer = stage.peer("cartpole", "cartpole")
     peer.wait(timeout=stage.left)
-    score = statistics.fmean(load_agent(stage.lab.checkpoint, device="cpu").evaluate(32, seed=1))
+    score = statistics.fmean(load_agent(stage.lab.checkpoint).evaluate(32, seed=1))
     said = f"Mean return {score:.1f} over 32 episodes, after {peer.rows()[-1][STEPS]:,.0f} steps."
     assert score >= SOLVED, said
     return said + _warnings(peer)
@@ -84,7 +91,8 @@ def cartpole(stage: Stage) -> str:
 
 def group(stage: Stage) -> str:
     settings = (f"connect={stage.lab.hosted_broker()}", *SMALL, "num_actor_cpus=1", "audit=true")
-    settings += ("num_threads=1", "checkpoint_interval=2")
+    # A GPU makes many updates during one of the CPU's gradients.
+    settings += ("num_threads=1", "checkpoint_interval=2", "max_gradient_lag=200")
     first = stage.peer("first", "nethack", *settings)
     stage.until_updates(first, 2)
     cpu = stage.peer("cpu", "nethack", *settings, "device=cpu")

@@ -21,6 +21,7 @@ from elasticrl.envs.report import Failure, Ledger, StepReport
 from elasticrl.envs.seeding import global_generators
 from elasticrl.envs.spaces import Spaces
 from elasticrl.errors import RunError, UserError
+from elasticrl.machine import memory_file
 
 logger = logging.getLogger(__name__)
 
@@ -118,7 +119,7 @@ class Workers:
         except OSError as error:
             raise _cannot_start(error) from error
         # Has no name, so it cannot be left behind, and the size of /dev/shm does not bound it.
-        self._shared_file = os.memfd_create("elasticrl-buffers")
+        self._shared_file = memory_file("elasticrl-buffers")
         try:
             for index in range(count):
                 share = {unit: units[unit] for unit in range(index, len(units), count)}

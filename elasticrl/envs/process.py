@@ -17,6 +17,7 @@ from typing import Any
 from elasticrl.envs.builder import CURSOR_SIZE
 from elasticrl.envs.channel import Channel
 from elasticrl.envs.worker import DUMP_SIGNAL, IGNORED_SIGNALS
+from elasticrl.machine import memory_file
 
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _JANITOR = 'trap "" HUP INT TERM USR1 USR2; read -r _; rm -rf -- "$1"'
@@ -74,14 +75,14 @@ class WorkerProcess:
             folder = tempfile.mkdtemp(prefix=f"{index}-", dir=scratch.path)
             ours.callback(shutil.rmtree, folder, ignore_errors=True)
             # A file, not a pipe: however large the recipe, writing it waits for no one.
-            setup = owned(theirs, os.memfd_create("elasticrl-setup"))
+            setup = owned(theirs, memory_file("elasticrl-setup"))
             with open(setup, "wb", closefd=False) as file:
                 file.write(bytes(CURSOR_SIZE))
                 pickle.dump((index, generation, units, pickled_recipe), file)
             self.cursor = memoryview(mmap.mmap(setup, CURSOR_SIZE)).cast("q")
             ours.callback(self.cursor.release)
             self.cursor[0] = next(iter(units.values())).start
-            self._dump = owned(ours, os.memfd_create("elasticrl-traceback"))
+            self._dump = owned(ours, memory_file("elasticrl-traceback"))
             self._commands = ours.enter_context(contextlib.ExitStack())
             commands, outgoing = pipe(theirs, self._commands)
             incoming, replies = pipe(self._commands, theirs)

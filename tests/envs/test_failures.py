@@ -201,3 +201,9 @@ def test_a_non_finite_value_names_its_environment_once(caplog):
         "Environment 3 gave a non-finite reward.",
         "Environment 2 gave a non-finite observation 'state'.",
     ]
+
+
+def test_workers_start_in_a_python_that_was_built_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with EnvPool(toys.endless, 1, 3, 1, seed=0) as pool:
+        assert len(pool.step(0).arrays().reward) == 3
