@@ -65,11 +65,11 @@ def indexed(tensor: Tensor, index: Any, on_device: Any = None) -> Tensor:
     return part if copy is None else with_host_copy(part, copy[index])
 
 
-def require_agreement(fast: Nest, plain: Nest) -> None:
+def require_agreement(fast: Nest, plain: Nest, tolerance: float = TOLERANCE) -> None:
     for one, other in paired_leaves(plain, fast):
         one, other = (each.detach().float().nan_to_num(0, 0, 0) for each in (one, other))
         if one.shape != other.shape or not (
-            one.numel() == 0 or (one - other).abs().max() <= TOLERANCE * one.abs().max() + 1e-5
+            one.numel() == 0 or (one - other).abs().max() <= tolerance * one.abs().max() + 1e-5
         ):
             raise AssertionError("its results differ from the plain path's")
 

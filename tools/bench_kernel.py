@@ -1,4 +1,4 @@
-"""Time V-trace, forward plus backward, against its plain torch twin.
+"""Time V-trace, forward plus backward, against the plain torch that a user would write.
 
     python tools/bench_kernel.py [--device cuda] [--shape T B A] [--every-instruction-set]
 
@@ -52,10 +52,29 @@ class Stopwatch:
         return self.clock()
 
 
+def lean(
+    behavior: torch.Tensor, target: torch.Tensor, actions: torch.Tensor, *steps: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """The targets, advantages and log-probabilities, with no entropy and no checks."""
+    discounts, rewards, values, bootstrap = steps
+    log_probs = target.log_softmax(-1).gather(-1, actions[..., None]).squeeze(-1)
+    with torch.no_grad():
+        taken = behavior.log_softmax(-1).gather(-1, actions[..., None]).squeeze(-1)
+        rhos = (log_probs - taken).exp().clamp(max=1)
+        deltas = rhos * (rewards + discounts * torch.cat([values[1:], bootstrap[None]]) - values)
+        traces, total, totals = discounts * rhos, torch.zeros_like(bootstrap), []
+        for t in reversed(range(len(values))):
+            total = deltas[t] + traces[t] * total
+            totals.append(total)
+        vs = values + torch.stack(totals[::-1])
+        advantages = rhos * (rewards + discounts * torch.cat([vs[1:], bootstrap[None]]) - values)
+    return vs, advantages, log_probs
+
+
 def contenders(
     shape: tuple[int, int, int], device: torch.device, kernels: list[Kernel]
 ) -> dict[str, Work]:
-    """The twin and the public call, both through autograd, then each kernel on its own."""
+    """Plain torch and the public calls, all through autograd, then each kernel on its own."""
     behavior = torch.randn(shape, device=device)
     target = (behavior + 0.1 * torch.randn_like(behavior)).requires_grad_()
     actions = torch.randint(shape[2], shape[:2], device=device)
@@ -66,12 +85,21 @@ def contenders(
     def differentiate(outputs: tuple[torch.Tensor, ...]) -> object:
         return torch.autograd.grad(outputs[4:], target, grads)
 
+    def without_entropy(function: Callable) -> Work:
+        return lambda: torch.autograd.grad(function(*inputs)[-1], target, grads[0])
+
+    inputs = (behavior, target, actions, *steps)
+    ours = vtrace.from_logits(*inputs)
+    torch.testing.assert_close(lean(*inputs), (*ours[:2], ours[-1]), rtol=1e-3, atol=1e-3)
+
     def bare(kernel: Kernel) -> Work:
         return lambda: kernel.backward(
             target, actions, kernel.forward(behavior, target, actions, steps, clipping)[6], *grads
         )
 
     return {
+        "lean plain torch": without_entropy(lean),
+        "vtrace.from_logits": without_entropy(vtrace.from_logits),
         "twin": lambda: differentiate(twin.fused(behavior, target, actions, steps, clipping)),
         "vtrace.fused": lambda: differentiate(vtrace.fused(behavior, target, actions, *steps)),
         **{f"{kernel.description} alone": bare(kernel) for kernel in kernels},
@@ -99,7 +127,7 @@ def report(shape: tuple[int, int, int], kernels: list[Kernel], stopwatch: Stopwa
         share = median_ratio(times["copy"], times[name]) * bytes_moved(*shape) / BEYOND_CACHE_BYTES
         print(
             f"  {name:<36}{statistics.median(times[name]) * 1e6:9.0f} us"
-            f"{median_ratio(times['twin'], times[name]):7.1f}x{share:7.0%} of bandwidth"
+            f"{median_ratio(times['lean plain torch'], times[name]):7.1f}x{share:7.0%} of bandwidth"
         )
 
 

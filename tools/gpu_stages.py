@@ -147,7 +147,7 @@ def speed(*settings: str) -> Callable[[Stage], str]:
             if stage.device == "cuda":
                 busy.append(gpu_busy_share(f"GPU-{torch.cuda.get_device_properties(0).uuid}"))
         last = stage.until_updates(peer, 1)
-        peer.stop()
+        assert "turned off" not in peer.stop(), "A speed-up turned itself off."
         said = f"{(last[STEPS] - first[STEPS]) / (last['time'] - first['time']):,.0f} steps/s"
         known = [each for each in busy if each is not None]
         use = f", with the GPU {statistics.fmean(known):.0%} busy" if known else ""
@@ -176,15 +176,15 @@ def check(device: str, report: Path) -> int | str:
         report.write_text(_report(device, outcomes), encoding="utf-8")
 
     report.write_text(_report(device, outcomes), encoding="utf-8")
-    with ThreadPoolExecutor(3) as pool:  # these measure nothing, so they may share the machine
-        pool.submit(run, "The GPU tests", tests, 260)
-        pool.submit(run, "CartPole is solved", cartpole, 260)
-        pool.submit(run, f"CDGPT5 on {device} and cpu, with a kill", group, 260)
     run("The V-trace kernel", kernel, 45)
     run("NetHack with no model", games, 30)
     run("CDGPT5 with the defaults", speed(), 60)
     for setting in (*(f"{each}=false" for each in SPEED_UPS), "autocast=true"):
-        run(f"CDGPT5 with {setting}", speed(setting), 60)
+        run(f"CDGPT5 with {setting}", speed(setting), 40)
+    with ThreadPoolExecutor(3) as pool:  # these measure nothing, so they may share the machine
+        pool.submit(run, "The GPU tests", tests, SECONDS_IN_ALL)
+        pool.submit(run, "CartPole is solved", cartpole, SECONDS_IN_ALL)
+        pool.submit(run, f"CDGPT5 on {device} and cpu, with a kill", group, SECONDS_IN_ALL)
     print(f"The report is in {report}.")
     return int(not all(each.passed for each in outcomes))
 

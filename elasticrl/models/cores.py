@@ -90,4 +90,4 @@ def check_stretches(device: torch.device) -> None:
             gradients = torch.autograd.grad((outputs * mixture).sum(), list(lstm.parameters()))
             with torch.no_grad():
                 results.append((outputs, after, gradients, unroll(features[:1], done[:1], state)))
-        require_agreement(*results)
+        require_agreement(results[0], results[1])

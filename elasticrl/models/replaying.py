@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from elasticrl.devices import passes, require_agreement
+from elasticrl.devices import TOLERANCE, passes, require_agreement
 from elasticrl.models.contract import Policy, State, Tensors
 from elasticrl.nest import leaves, map_leaves
 
-#: Replays are held against the plain path for this many versions, and now and then after that.
-VERSIONS_CHECKED = 3
+#: Replays are also held against the plain path at the versions 0, 1, 2, 4, 8 and so on.
 STEPS_BETWEEN_CHECKS = 10_000
+#: In float32. Both run the same kernels, and a stale weight may be only a little off.
+FINE_TOLERANCE = 2e-3
 WARM_UPS = 2
 Result = tuple[Tensors, State]
 
@@ -25,7 +27,10 @@ class Replayer:
     and is replayed after each change of weights. Another holds a later call, which reads them.
     """
 
-    def __init__(self, new_policy: Callable[[], Policy], device: torch.device) -> None:
+    def __init__(
+        self, new_policy: Callable[[], Policy], device: torch.device, is_coarse: bool
+    ) -> None:
+        self._tolerance = TOLERANCE if is_coarse else FINE_TOLERANCE
         self._new_policy = new_policy
         self._device = device
         self._backend: Any = torch.get_device_module(device)
@@ -41,8 +46,8 @@ class Replayer:
 
     def __call__(self, inputs: Tensors, state: State) -> Result | None:
         """None if the caller must run the policy itself, as it will from then on."""
-        is_early = self._version < VERSIONS_CHECKED and self._steps_in_version < 2
-        if not self._is_off and (is_early or self._steps % STEPS_BETWEEN_CHECKS == 0):
+        is_due = self._version.bit_count() <= 1 and self._steps_in_version < 2
+        if not self._is_off and (is_due or self._steps % STEPS_BETWEEN_CHECKS == 0):
             check = functools.partial(self._check, inputs, state)
             self._is_off = not passes(check, "Acting by a CUDA graph (cuda_graph)")
         if self._is_off:
@@ -55,10 +60,12 @@ class Replayer:
     def _check(self, inputs: Tensors, state: State) -> None:
         if not self._graphs:
             self._capture(inputs, state)
-        require_agreement(self._replay(inputs, state), self._new_policy()(inputs, state))
+        replayed = self._replay(inputs, state)
+        require_agreement(replayed, self._new_policy()(inputs, state), self._tolerance)
 
     def _capture(self, inputs: Tensors, state: State) -> None:
         self._arguments = map_leaves(torch.clone, (inputs, state))
+        gc.collect()  # an earlier run's graphs must not be destroyed during a capture, or after it
         for _ in range(WARM_UPS):  # libraries set themselves up, which cannot be captured
             self._new_policy()(*self._arguments)
         for _ in ("first", "later"):

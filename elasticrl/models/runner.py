@@ -60,7 +60,7 @@ class Runner:
 
     def replay_acting(self) -> None:
         """From now on `step` goes through a CUDA graph, if that proves to give the same."""
-        self._replayer = Replayer(self._new_policy, self.device)
+        self._replayer = Replayer(self._new_policy, self.device, is_coarse=self._autocast)
 
     def forward(self, inputs: Tensors, state: State) -> tuple[Tensors, State]:
         return self._masking(self._run(self._learning, self._own(inputs), state), inputs)
@@ -101,8 +101,9 @@ class Runner:
     def _precision(self) -> AbstractContextManager:
         if not self._autocast:
             return nullcontext()
-        # A graph would keep the casts that the cache had, whatever the weights are later.
-        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=not self._replayer)
+        # Streams would race for the cache's casts, and a graph would keep them for good.
+        kind = self.device.type
+        return torch.autocast(kind, torch.bfloat16, cache_enabled=kind == "cpu")
 
     def _own(self, inputs: Tensors) -> Tensors:
         return {key: inputs[key] for key in self._input_keys}

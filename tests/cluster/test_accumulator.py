@@ -131,6 +131,16 @@ def test_parallel_gradients_overlap_updates(bench):
         a.acc.zero_gradients()
 
 
+@pytest.mark.parametrize(("lag", "most"), [(0, 1), (2, 2)])
+def test_reducing_overlaps_one_gradient_and_only_within_the_lag(bench, lag, most):
+    a, _ = (bench.join(virtual_batch_size=1, max_gradient_lag=lag) for _ in range(2))
+    a.acc.overlap_reducing()
+    for _ in range(most):
+        wait_for(a.acc.wants_gradients, "room for a gradient", 10)
+        a.contribute(1.0)
+    assert not a.acc.wants_gradients()
+
+
 def test_a_newcomer_gets_parameters_buffers_and_state(bench):
     def model():
         net = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))

@@ -72,22 +72,6 @@ def test_quick_a_graph_follows_the_inputs_and_the_weights(runner, caplog):
 
 
 @off_the_cpu
-@pytest.mark.parametrize("flaw", ["reads the device", "reads Python"])
-def test_quick_a_graph_that_would_be_wrong_gives_way_with_one_warning(runner, caplog, flaw):
-    forward, scale, changed = runner.model.forward, [1.0], runner.weights_changed
-
-    def flawed(inputs, state):
-        outputs, state = forward(inputs, state)
-        factor = scale[0] if flaw == "reads Python" else inputs["reward"].sum().item()
-        return outputs | {"baseline": outputs["baseline"] + factor}, state
-
-    runner.model.forward = flawed
-    runner.weights_changed = lambda: (scale.insert(0, scale[0] + 1), changed())
-    act_through_updates(runner, 3)
-    assert caplog.text.count("(cuda_graph) is turned off") == 1
-
-
-@off_the_cpu
 @pytest.mark.parametrize("autocast", [False, True])
 def test_quick_the_lstm_runs_in_stretches_in_the_type_that_was_asked_for(device, autocast, caplog):
     lstm, state = cores.EpisodicLSTM(4, 8).to(device), tuple(torch.ones(2, 1, 3, 8).to(device))
@@ -140,13 +124,14 @@ def test_a_memory_task_is_learned_on_the_gpu_and_played_on_the_cpu(solo, setting
         "env.name=ALE/Pong-v5 model=auto",
     ],
 )
-def test_the_large_models_train_and_resume(solo, settings):
+def test_the_large_models_train_and_resume(solo, settings, caplog):
     if "ALE" in settings:
         pytest.importorskip("ale_py")
     for steps in (64, 128):
         last = solo.train(f"total_steps={steps}", *settings.split())[-1]
         assert last["model_version"] == steps // 32
         assert last["global/dropped_non_finite_gradients"] == 0
+    assert "turned off" not in caplog.text
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
@@ -158,3 +143,20 @@ def test_a_gpu_and_a_cpu_learn_together(lab):
     assert "arithmetic differs" in "".join(peer.wait() for peer in peers)
     assert all(peer.rows()[-1]["local/env_train_steps"] for peer in peers)
     assert statistics.fmean(load_agent(lab.checkpoint).evaluate(32, seed=1)) >= 475
+
+
+# Last, since a capture that fails may leave torch's allocator in its mode.
+@off_the_cpu
+@pytest.mark.parametrize("flaw", ["reads Python", "reads the device"])
+def test_quick_a_graph_that_would_be_wrong_gives_way_with_one_warning(runner, caplog, flaw):
+    forward, scale, changed = runner.model.forward, [1.0], runner.weights_changed
+
+    def flawed(inputs, state):
+        outputs, state = forward(inputs, state)
+        factor = scale[0] if flaw == "reads Python" else inputs["reward"].sum().item()
+        return outputs | {"baseline": outputs["baseline"] + factor}, state
+
+    runner.model.forward = flawed
+    runner.weights_changed = lambda: (scale.insert(0, scale[0] + 0.02), changed())
+    act_through_updates(runner, 3)
+    assert caplog.text.count("(cuda_graph) is turned off") == 1

@@ -81,7 +81,8 @@ class Averager:
         # The round under way has not heard of a new gradient, and may commit without it.
         blind = self._in_round and rules.max_lag == 0 and self.computing_since is None
         batches = ready // rules.virtual_batch_size
-        batches = batches if rules.exact else min(batches, 1)  # one update takes all that is ready
+        if not rules.exact:  # one update takes all that is ready, but no peer may pile up its own
+            batches = max(min(batches, 1), self.outbox.samples() // rules.virtual_batch_size)
         return self._reducing + len(self.inbox.queue) + batches + blind
 
     def commit_alone(self) -> None:
