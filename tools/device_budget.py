@@ -1,7 +1,7 @@
 """What training would ask of a GPU, counted on a stand-in device: python tools/device_budget.py
 
 For each acting step and each gradient with its update: the operations, which leave out views, and
-the waits for the device. The first updates are left out, and so are log rows and checkpoints.
+the waits for the device. The first updates are left out, as are self-checks, logs and saves.
 """
 
 import argparse
@@ -18,6 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from elasticrl import cli
 from elasticrl.config import load_config
+from elasticrl.models.replaying import Replayer
 from elasticrl.signals import StopRequest
 from elasticrl.training import launch
 from elasticrl.training.actor import Actor
@@ -92,6 +93,10 @@ def measure(words: list[str], folder: Path) -> tuple[dict[str, float], dict[str,
 
         return run
 
+    def uncharged(*arguments, check=Replayer._check):
+        with mock.patch.object(meter, "account", "other"):
+            check(*arguments)
+
     meter.operations.clear()
     meter.waits.clear()
     config = load_config(words[0], None, [*ALWAYS.split(), *words[1:], f"savedir={folder}"])
@@ -99,6 +104,7 @@ def measure(words: list[str], folder: Path) -> tuple[dict[str, float], dict[str,
         mock.patch.object(Actor, "_step", charged(Actor._step, "act", "act")),
         mock.patch.object(Learner, "contribute", charged(Learner.contribute, "learn", "learn")),
         mock.patch.object(Peer, "_apply_update", charged(Peer._apply_update, "learn", "update")),
+        mock.patch.object(Replayer, "_check", uncharged),
         contextlib.redirect_stderr(io.StringIO()) as log,
     ):
         launch.run_peer(config, stop)

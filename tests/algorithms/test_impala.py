@@ -84,7 +84,8 @@ class Case:
             loss.value.backward()
             parts += filter(None, [loss.measurements])
         return {
-            name: torch.cat([p[name] for p in parts if name in p], 1).detach() for name in parts[0]
+            name: torch.cat([torch.atleast_2d(p[name]) for p in parts if name in p], 1).detach()
+            for name in parts[0]
         }
 
     def check(self, name, actual, tolerance=2e-5):

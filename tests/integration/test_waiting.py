@@ -1,5 +1,7 @@
 """What may happen to a starting peer while it waits for its broker."""
 
+import shutil
+
 from tests.integration.lab import free_address
 
 
@@ -14,7 +16,10 @@ def test_what_others_saved_meanwhile_is_not_trained_again(lab, solo):
     address = free_address()
     peer = lab.peer("early", f"connect={address}", "connect_timeout=3600", "total_steps=960")
     peer.until_said("at 320 steps")
-    solo.train("total_steps=640")
+    # Elsewhere, since the folder takes no run that the waiting peer cannot meet.
+    elsewhere = shutil.copytree(lab.savedir, lab.folder / "copy", ignore=lambda *_: [".live"])
+    solo.train("total_steps=640", f"savedir={elsewhere}")
+    (elsewhere / "checkpoint.tar").replace(lab.checkpoint)
     lab.broker(address)
     peer.wait()
     assert peer.rows()[-1]["joined_steps"] == 640

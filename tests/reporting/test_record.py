@@ -24,7 +24,7 @@ def test_every_field_of_a_real_row_is_documented(solo):
     rows = solo.train("audit=true", "total_steps=64")
     fields = {re.sub("^(local|global)/", "", key) for each in rows for key in each}
     assert {"lineage", "checksum", "time/acting"} <= fields
-    assert not fields - DOCUMENTED
+    assert not {re.sub(r"/\d+$", "/<n>", each) for each in fields} - DOCUMENTED
 
 
 def test_added_statistics_are_reported_unless_they_are_private(solo, monkeypatch):
