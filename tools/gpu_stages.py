@@ -180,7 +180,7 @@ def check(device: str, report: Path) -> int | str:
     run("NetHack with no model", games, 30)
     run("CDGPT5 with the defaults", speed(), 60)
     for setting in (*(f"{each}=false" for each in SPEED_UPS), "autocast=true"):
-        run(f"CDGPT5 with {setting}", speed(setting), 40)
+        run(f"CDGPT5 with {setting}", speed(setting), 60)
     with ThreadPoolExecutor(3) as pool:  # these measure nothing, so they may share the machine
         pool.submit(run, "The GPU tests", tests, SECONDS_IN_ALL)
         pool.submit(run, "CartPole is solved", cartpole, SECONDS_IN_ALL)

@@ -147,12 +147,12 @@ discounts, rewards, values = torch.rand(3, 5, 3)
 
 @pytest.mark.timeout(900)
 def test_gpu(reader, lab):
+    check = reader.start("python tools/gpu_check.py")
+    assert "GPU" in check.wait(0 if torch.cuda.is_available() else 1, timeout=500)
     own = "{}.{}".format(*sys.version_info)
     reader.start("python tools/gpu_check.py --pack", swaps={"3.12": own}).wait(timeout=300)
     reader.start("python tools/gpu_check.py --wheels", "--device cpu").wait(timeout=500)
     assert "Of 12 stages, 0 failed" in (lab.folder / "gpu_report.md").read_text()
-    check = reader.start("python tools/gpu_check.py")
-    assert "GPU" in check.wait(0 if torch.cuda.is_available() else 1, timeout=500)
     assert "learn_syncs 2" in reader.run("python tools/device_budget.py")
 
 

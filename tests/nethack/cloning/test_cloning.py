@@ -159,7 +159,11 @@ def test_each_model_clones_on_two_peers_and_resumes_with_appo(lab, games, model)
         assert first["model_version"] == version + 1
         assert last["global/supervised_action_loss"] > 0
         assert (last["global/policy_loss"] is None) == (mode == "true")
-        assert bool(last["global/supervised_strategy_loss"]) == ("Hierarchical" in model)
+        # The games all open with one strategy, so a single update can bring this loss to 0.
+        assert (last["global/supervised_strategy_loss"] is not None) == ("Hierarchical" in model)
+        assert version or bool(first["global/supervised_strategy_loss"]) == (
+            "Hierarchical" in model
+        )
         version = read_checkpoint(lab.checkpoint, header_only=True)["learner_state"][
             "model_version"
         ]
