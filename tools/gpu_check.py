@@ -10,6 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
 import wheels
 
 
@@ -26,6 +28,10 @@ def main() -> int | str:
     if args.pack:
         print(wheels.pack(args.pack, args.python_version))
         return 0
+    import torch
+
+    if args.device == "cuda" and not torch.cuda.is_available():
+        return f"torch {torch.__version__} sees no GPU. To rehearse without one, add --device cpu."
     if args.wheels:
         with tempfile.TemporaryDirectory() as copy:
             wheels.unpack(args.wheels, Path(copy))

@@ -156,9 +156,7 @@ def speed(*settings: str) -> Callable[[Stage], str]:
     return measure
 
 
-def check(device: str, report: Path) -> int | str:
-    if device == "cuda" and not torch.cuda.is_available():
-        return f"torch {torch.__version__} sees no GPU. To rehearse without one, add --device cpu."
+def check(device: str, report: Path) -> int:
     os.environ |= {"ELASTICRL_TOKEN": os.urandom(8).hex(), "WANDB_MODE": "offline"}
     end, outcomes = time.monotonic() + SECONDS_IN_ALL, []
 

@@ -57,3 +57,7 @@ class ReportingConfig:
             logging.Formatter(self.log_fmt).format(logging.makeLogRecord({}))
         except (ValueError, TypeError) as error:
             raise UserError(f"log_fmt is not a format for Python's logging: {error}.") from error
+
+
+def group_name(run: ReportingConfig) -> str:
+    return "/".join(filter(None, (run.entity, run.project, run.group)))

@@ -25,8 +25,8 @@ from elasticrl.config import Config
 from elasticrl.errors import RunError, UserError
 from elasticrl.files import CHECKPOINT, as_path, is_url
 from elasticrl.kernels.choice import check_against_twin, kernel_for
+from elasticrl.reporting.config import group_name
 from elasticrl.training.gpus import choose_device
-from elasticrl.training.joining import group_name
 
 TIMEOUT = 4.0
 PROBE_BYTES = 8 << 20

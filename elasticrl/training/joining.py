@@ -11,7 +11,7 @@ from elasticrl.cluster import Accumulator, Broker, Group, Rpc
 from elasticrl.cluster.address import resolve_address
 from elasticrl.cluster.config import ClusterConfig
 from elasticrl.errors import UserError
-from elasticrl.reporting.config import ReportingConfig
+from elasticrl.reporting.config import ReportingConfig, group_name
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,6 @@ def open_group(
     accumulator = Accumulator("model", model.parameters(), model.buffers(), group=group)
     stack.enter_context(closing(accumulator)).configure(cluster)
     return group, accumulator
-
-
-def group_name(run: ReportingConfig) -> str:
-    return "/".join(filter(None, (run.entity, run.project, run.group)))
 
 
 def _find_broker(stack: ExitStack, cluster: ClusterConfig) -> str | Callable[[], str | None]:

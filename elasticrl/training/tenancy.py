@@ -12,7 +12,7 @@ from elasticrl.cluster.address import parse_address
 from elasticrl.config import Config
 from elasticrl.errors import UserError
 from elasticrl.files import as_path
-from elasticrl.training.joining import group_name
+from elasticrl.reporting.config import group_name
 
 log = logging.getLogger(__name__)
 

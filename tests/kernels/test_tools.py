@@ -17,7 +17,7 @@ def run(*command):
 def test_the_benchmark_reports_each_contender():
     done = run(TOOLS / "bench_kernel.py", "--shape", "2", "3", "4", "--rounds", "1")
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("of bandwidth") == 3
+    assert done.stdout.count("of bandwidth") == 5
 
 
 def test_the_gpu_check_loads_without_other_packages_and_fails_without_a_gpu():
