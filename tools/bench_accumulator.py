@@ -15,7 +15,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from elasticrl.cluster import Accumulator, Broker
+from elasticrl.cluster import Accumulator, Broker, ClusterConfig
 
 #: Each model's label, its float32 numbers, and the updates in a block.
 MODELS = [("4 kB", 1 << 10, 300), ("16 MiB", 4 << 20, 20)]
@@ -25,10 +25,12 @@ OVERLAPPED = 7_800_000
 
 
 class Peer:
-    def __init__(self, address, numbers, peers, name=""):
+    def __init__(self, address, numbers, peers, name="", config=None):
         self.parameters = [torch.zeros(numbers // TENSORS).requires_grad_() for _ in range(TENSORS)]
         self.grads = [torch.ones_like(parameter) for parameter in self.parameters]
         self.accumulator = Accumulator(f"{numbers} {peers}{name}", self.parameters, [])
+        if config:
+            self.accumulator.configure(config)
         self.accumulator.set_virtual_batch_size(peers)
         self.accumulator.connect(address)
         self.poll_until(self.accumulator.connected)
@@ -60,43 +62,40 @@ def seconds_each(action, count, clock=time.perf_counter):
     return (clock() - began) / count
 
 
-def sleeping_updates(peer, seconds, count):
-    """Seconds an update, as the trainer's loop goes, and what the sleeps alone took."""
-    accumulator, slept, applied, began = peer.accumulator, [], 0, time.perf_counter()
-    while applied < count:
-        peer.poll_until(lambda: accumulator.has_gradients() or accumulator.wants_gradients())
+def share_lost(peer, seconds, length=2.0):
+    """Of `length` seconds of the trainer's loop, the share that went to no gradient."""
+    accumulator, slept, began = peer.accumulator, 0.0, time.perf_counter()
+    while (passed := time.perf_counter() - began) < length:
+        peer.poll_until(lambda: True)
         if accumulator.has_gradients():
             accumulator.zero_gradients()
-            applied += 1
-            continue
-        slept.append(seconds_each(lambda: time.sleep(seconds), 1))
-        for parameter, grad in zip(peer.parameters, peer.grads, strict=True):
-            parameter.grad = grad
-        accumulator.reduce_gradients(1)
-    return (time.perf_counter() - began) / count, statistics.fmean(slept)
+        elif accumulator.wants_gradients():
+            slept += seconds_each(lambda: time.sleep(seconds), 1)
+            for parameter, grad in zip(peer.parameters, peer.grads, strict=True):
+                parameter.grad = grad
+            accumulator.reduce_gradients(1)
+        else:
+            accumulator.wait(0.05)
+    return 1 - slept / passed
 
 
 def overlap(rank, address, rounds):
-    """Each gradient sleeps for as long as an update took when gradients took no time."""
-    peers = {name: Peer(address, OVERLAPPED, 2, name) for name in ("in turn", "overlapped")}
-    peers["overlapped"].accumulator.overlap_reducing()
-    losses, lengths = {name: [] for name in peers}, []
-    for _ in range(rounds):
-        seconds = torch.tensor(sleeping_updates(peers["in turn"], 0, 20)[0])
-        dist.broadcast(seconds, 0)
-        lengths.append(seconds.item())
-        for name, peer in peers.items():
-            dist.barrier()
-            each, slept = sleeping_updates(peer, seconds.item(), 50)
-            losses[name].append(1 - slept / each)
+    """Each gradient sleeps for as long as a bare all-reduce of it takes."""
+    losses, lengths, flat = {"in turn": [], "overlapped": []}, [], torch.zeros(OVERLAPPED)
+    for turn in range(rounds):
+        lengths.append(seconds_each(lambda: dist.all_reduce(flat), 10))
+        for name, shares in losses.items():
+            peer = Peer(address, OVERLAPPED, 2, f"{name} {turn}", ClusterConfig())
+            if name == "overlapped":
+                peer.accumulator.overlap_reducing()
+            peer.poll_until(dist.barrier(async_op=True).is_completed)
+            shares.append(share_lost(peer, lengths[-1]))
+            peer.accumulator.close()
     if rank == 0:
         print(f"\n| Gradients of {1e3 * statistics.median(lengths):.0f} ms | Lost to reducing |")
         print("|---|---|")
         for name, shares in losses.items():
             print(f"| {name} | {statistics.median(shares):.0%} |", flush=True)
-    dist.barrier()
-    for peer in peers.values():
-        peer.accumulator.close()
 
 
 def pair(rank, address, rendezvous, rounds):
