@@ -46,6 +46,7 @@ def test_a_fork_keeps_the_state_and_is_another_run(parent, tmp_path):
     assert elasticrl.load_run(parent.savedir).parent is None
 
 
+@pytest.mark.slow
 def test_the_command_trains_and_resumes(parent, lab):
     assert "Finished: 640" in lab.cli("fork", "latest", "child", "total_steps=640")
     for source, steps in (("latest", 960), ("run", 1280)):

@@ -206,6 +206,7 @@ def test_min_peers_holds_training(rig):
     rig.together(a, b, rig.peer("c"))
 
 
+@pytest.mark.slow
 def test_a_frozen_former_member_costs_nothing_more_with_each_join(rig):
     a, b = rig.group("ab", config={"peer_timeout": 2.0})
     b.freeze()

@@ -5,6 +5,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from tests.integration.lab import ROOT
 from tests.reporting.test_dashboard import Screen
 from tests.toys import Toy
@@ -54,6 +56,7 @@ def test_it_gets_the_terminal_and_quitting_saves(lab):
         assert "Saved version 12 " in screen.text()
 
 
+@pytest.mark.slow
 def test_in_a_worker_it_says_what_to_set(lab):
     said = lab.peer("peer", *SETTINGS, "num_actor_cpus=1").wait(status=2)
     assert "num_actor_cpus=0" in said.splitlines()[-1]

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from tests.integration.lab import free_address
 
 
@@ -11,6 +13,7 @@ def test_a_signal_ends_the_wait(lab):
     assert "Left on SIGTERM" in peer.stop()
 
 
+@pytest.mark.slow
 def test_what_others_saved_meanwhile_is_not_trained_again(lab, solo):
     solo.train("total_steps=320")
     address = free_address()

@@ -67,6 +67,7 @@ def test_a_poor_trial_is_stopped_early(tmp_path):
 @pytest.mark.parametrize(
     "keys", [{"prune_after": 0.6}, {"prune_after": None}, {"direction": "minimize"}]
 )
+@pytest.mark.slow
 def test_pruning_follows_the_plan(tmp_path, keys):
     sweep(tmp_path, (2, "finish"), **keys)
     looks = []

@@ -201,6 +201,7 @@ def test_rnd_pays_less_for_what_it_has_learned():
     assert new > 100 * old
 
 
+@pytest.mark.slow
 def test_the_example_is_short_and_trains_on_two_peers_through_a_kill_and_a_resume(lab):
     assert len(Path(curiosity.__file__).read_text().splitlines()) < 60
     name = "examples.curiosity:Curiosity"

@@ -83,6 +83,7 @@ def test_a_leader_on_another_disk_does_not_play_them_again(lab):
     assert min(recorded(lab.folder / "b")) > recorded(lab.folder / "a")[-2]
 
 
+@pytest.mark.slow
 def test_the_backlog_is_bounded_and_the_end_survives_a_kill(lab):
     settings = (*held(lab.folder), "total_steps=640", "eval_interval=128", "eval_backlog=2")
     first = lab.peer("first", *settings)

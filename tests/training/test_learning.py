@@ -124,6 +124,7 @@ def test_a_fatal_error_saves_what_was_learned(solo, monkeypatch):
     assert solo.state()["model_version"] == 6
 
 
+@pytest.mark.slow
 def test_a_students_divergence_from_its_teacher_falls(solo, tmp_path):
     task = (*QUICK, "env.name=tests.toys:Recall-v0", "use_lstm=true", "unroll_length=4")
     solo.train(*task, "total_steps=12000")
