@@ -9,7 +9,13 @@ from elasticrl.nest import Nest, leaves, map_leaves, paired_leaves
 
 
 class Batcher:
-    """Fills batches that are `size` long on axis `dim`. Inputs are copied, never changed."""
+    """Fills batches from nests: tensors, or dicts, lists and tuples of nests. Inputs are copied.
+
+    Args:
+        size: the length of a finished batch on axis `dim`.
+        device: where batches are built.
+        dim: the axis to fill. Of `[T, B, ...]`, 0 is time and 1 is the batch.
+    """
 
     def __init__(self, size: int, device: str | torch.device = "cpu", dim: int = 0) -> None:
         if size < 1:
@@ -23,7 +29,7 @@ class Batcher:
         self._finished: deque[Nest] = deque()
 
     def stack(self, nest: Nest) -> None:
-        """Add one item on a new axis; every `size` calls finish a batch."""
+        """Add `nest` as one item on a new axis `dim`; every `size` calls finish a batch."""
         if self._filling is None:
             self._filling = map_leaves(lambda leaf: self._new(leaf.unsqueeze(self._dim)), nest)
             # All the views at once, which is several times cheaper than one for each call.
@@ -36,7 +42,7 @@ class Batcher:
         self._advance(1)
 
     def cat(self, nest: Nest) -> None:
-        """Add items that already have the axis; what does not fit begins the next batch."""
+        """Add the items that `nest` has on axis `dim`; what does not fit begins the next batch."""
         if self._slots is not None:
             raise RuntimeError("A batch that was begun with stack() cannot go on with cat()")
         lengths = {leaf.size(self._dim) for leaf in leaves(nest)}
@@ -53,6 +59,7 @@ class Batcher:
             self._advance(count)
 
     def empty(self) -> bool:
+        """Whether no batch is finished."""
         return not self._finished
 
     def size(self) -> int:

@@ -23,24 +23,35 @@ from elasticrl.kernels.choice import kernel_for
 
 
 class VTraceReturns(NamedTuple):
-    """[T, B] each, without gradient."""
+    """`[T, B]` each, without gradient."""
 
+    #: The target for V(x_t).
     vs: Tensor
+    #: The policy gradient's weight for the action taken in x_t.
     pg_advantages: Tensor
 
 
 class VTraceFromLogitsReturns(NamedTuple):
-    """[T, B] each. Only `target_action_log_probs` carries gradient."""
+    """`[T, B]` each. Only `target_action_log_probs` carries gradient."""
 
+    #: The target for V(x_t).
     vs: Tensor
+    #: The policy gradient's weight for the action taken in x_t.
     pg_advantages: Tensor
+    #: The logarithm of rho, before clipping.
     log_rhos: Tensor
+    #: Of the action taken, under the policy that acted.
     behavior_action_log_probs: Tensor
+    #: Of the action taken, under the policy that learns.
     target_action_log_probs: Tensor
 
 
 class FusedReturns(NamedTuple):
-    """[T, B] each. Only the last two carry gradient, and only to the target logits."""
+    """`[T, B]` each. Only the last two carry gradient, and only to the target logits.
+
+    `vs`, `pg_advantages`, `log_rhos`, `behavior_action_log_probs` and `target_action_log_probs`
+    are as in `VTraceFromLogitsReturns`. `entropy` is the target policy's, in x_t.
+    """
 
     vs: Tensor
     pg_advantages: Tensor
@@ -67,8 +78,19 @@ def fused(
 ) -> FusedReturns:
     """All that an actor-critic loss needs from two categorical policies.
 
-    Logits are [T, B, A], with -inf for a masked action; `bootstrap_value` is [B]; the rest are
-    [T, B]. `use_kernel=False` forces the plain torch twin.
+    Args:
+        behavior_logits: `[T, B, A]`, of the policy that acted in x_t; -inf masks an action.
+        target_logits: `[T, B, A]`, of the policy that learns, likewise.
+        actions: `[T, B]` integers, taken in x_t.
+        discounts: `[T, B]`, of the step from x_t to the next state; 0 where that ends an episode.
+        rewards: `[T, B]`, of the same step.
+        values: `[T, B]`, V(x_t).
+        bootstrap_value: `[B]`, V(x_T).
+        clip_rho_threshold: the bound on rho in `vs`.
+        clip_pg_rho_threshold: the bound on rho in `pg_advantages`.
+        clip_c_threshold: the bound on rho in the trace.
+        lambda_: the trace's decay, from 0 to 1.
+        use_kernel: False forces the plain torch twin.
     """
     clipping = checks.clipping(clip_rho_threshold, clip_pg_rho_threshold, clip_c_threshold, lambda_)
     checks.policies(behavior_logits, target_logits, actions)
@@ -97,7 +119,18 @@ def from_logits(
     clip_pg_rho_threshold: float | None = 1.0,
     lambda_: float = 1.0,
 ) -> VTraceFromLogitsReturns:
-    """`fused` with moolib's signature and results."""
+    """`fused` with moolib's signature and results.
+
+    Args:
+        behavior_policy_logits: `[T, B, A]`, of the policy that acted in x_t.
+        target_policy_logits: `[T, B, A]`, of the policy that learns.
+        actions: `[T, B]` integers, taken in x_t.
+        discounts: `[T, B]`, of the step from x_t to the next state; 0 where that ends an episode.
+        rewards: `[T, B]`, of the same step.
+        values: `[T, B]`, V(x_t).
+        bootstrap_value: `[B]`, V(x_T).
+        clip_rho_threshold, clip_pg_rho_threshold, lambda_: as in `fused`.
+    """
     returns = fused(
         behavior_policy_logits,
         target_policy_logits,
@@ -127,7 +160,18 @@ def from_log_probs(
     lambda_: float = 1.0,
     use_kernel: bool = True,
 ) -> VTraceFromLogitsReturns:
-    """V-trace for any kind of action, from its [T, B] log-probabilities under both policies."""
+    """V-trace for any kind of action.
+
+    Args:
+        behavior_log_probs: `[T, B]`, of the action taken in x_t, under the policy that acted.
+        target_log_probs: `[T, B]`, of that action under the policy that learns.
+        discounts: `[T, B]`, of the step from x_t to the next state; 0 where that ends an episode.
+        rewards: `[T, B]`, of the same step.
+        values: `[T, B]`, V(x_t).
+        bootstrap_value: `[B]`, V(x_T).
+        clip_rho_threshold, clip_pg_rho_threshold, clip_c_threshold, lambda_, use_kernel: as in
+            `fused`.
+    """
     shape, device = target_log_probs.shape, target_log_probs.device
     checks.expect("target_log_probs", target_log_probs, shape, device)
     checks.expect("behavior_log_probs", behavior_log_probs, shape, device)
@@ -164,7 +208,17 @@ def from_importance_weights(
     clip_c_threshold: float | None = 1.0,
     use_kernel: bool = True,
 ) -> VTraceReturns:
-    """V-trace from the [T, B] logarithms of the importance ratios."""
+    """V-trace from importance ratios.
+
+    Args:
+        log_rhos: `[T, B]`, the logarithm of rho for the action taken in x_t.
+        discounts: `[T, B]`, of the step from x_t to the next state; 0 where that ends an episode.
+        rewards: `[T, B]`, of the same step.
+        values: `[T, B]`, V(x_t).
+        bootstrap_value: `[B]`, V(x_T).
+        clip_rho_threshold, clip_pg_rho_threshold, clip_c_threshold, lambda_, use_kernel: as in
+            `fused`.
+    """
     clipping = checks.clipping(clip_rho_threshold, clip_pg_rho_threshold, clip_c_threshold, lambda_)
     checks.expect("log_rhos", log_rhos, log_rhos.shape, log_rhos.device)
     steps = (discounts, rewards, values, bootstrap_value)
@@ -176,7 +230,7 @@ def from_importance_weights(
 
 
 def implementation(device: torch.device | str) -> str:
-    """What serves this device, in words for a log line. On a GPU, this compiles the kernel."""
+    """What serves `device`, in words for a log line. On a GPU, this compiles the kernel."""
     kernel = kernel_for(torch.empty(0, device=device).device)  # "cuda" gains its index
     return "plain torch" if kernel is None else kernel.description
 

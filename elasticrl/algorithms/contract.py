@@ -20,10 +20,13 @@ if TYPE_CHECKING:
 class Parts(NamedTuple):
     """What every algorithm is built from, besides its settings."""
 
+    #: Has the `model` and its `device`. `forward(frames, state)` is the model's, with masks
+    #: applied. `distribution` has `log_prob(logits, actions)` and `entropy(logits)`, `[T, B]` each.
     runner: Runner
-    #: The group's, over the whole run. An algorithm only reads them.
+    #: The group's, over the whole run, to read only: `statistics[name]` has `n`, `mean` and
+    #: `variance`.
     statistics: Statistics
-    #: In this peer's pool.
+    #: The environments in this peer's pool.
     num_envs: int
     #: For an algorithm that `takes_addons`.
     addons: "Addons | None" = None
@@ -32,14 +35,14 @@ class Parts(NamedTuple):
 class Frame(NamedTuple):
     """One step of one batch of environments. Its tensors are valid only during `observe`."""
 
-    #: The environments that it shows. Each environment's frames come in order.
+    #: The environments that it shows, as a slice or `[B]` indices. Each one's frames come in order.
     rows: EnvIndex
     #: `[1, B, ...]`: the model's inputs; its `policy_logits` and `baseline`; the `action` taken;
     #: the `version` of the weights; and `final_value`, the value of the previous episode's last
     #: observation where a time limit has just cut that short, and 0 elsewhere. In a game of
     #: several agents, `agent_present` too.
     data: Tensors
-    #: The model's state before this frame.
+    #: The model's state before this frame, with the batch on axis 1.
     state: State
     #: The pool's own arrays, with what the model does not see, such as final observations.
     result: StepResult
@@ -48,6 +51,7 @@ class Frame(NamedTuple):
 class Batch(NamedTuple):
     """What one gradient is computed from."""
 
+    #: Whatever the algorithm's own `losses` needs.
     data: Any
     #: The gradient's weight in the group's mean, in the unit of `virtual_batch_size`.
     samples: int
@@ -60,16 +64,19 @@ class Batch(NamedTuple):
 class Loss(NamedTuple):
     """One part of a batch's loss. The gradients of a batch's parts are added."""
 
+    #: A scalar, on which the learner calls `backward`.
     value: Tensor
-    #: Samples for the statistics, by name. They stay on the device until the batch is done.
+    #: Samples of any shape for the statistics, by name. They stay on the device until the batch
+    #: is done.
     measurements: Tensors
 
 
 class Algorithm(ABC):
     """Turns frames, or data of its own, into gradients, and the group's gradients into updates.
 
-    `observe` may be called on another thread while `losses` runs, but never during other calls.
-    Built as `Algorithm(parts, config)`. A nested dataclass `Settings` adds keys to the config.
+    Built as `Algorithm(parts, config)`, from a `Parts` and all the run's settings. A nested
+    dataclass `Settings` adds keys to the config. `observe` may be called on another thread while
+    `losses` runs, but never during other calls.
     """
 
     #: False if it learns from data of its own, and no pool should be started.
@@ -87,29 +94,34 @@ class Algorithm(ABC):
         """Whether the actor should take a step now. False makes acting wait for learning."""
 
     @abstractmethod
-    def observe(self, frame: Frame) -> None: ...
+    def observe(self, frame: Frame) -> None:
+        """Take one `frame`. Copy whatever must outlast the call."""
 
     @abstractmethod
-    def has_batch(self) -> bool: ...
+    def has_batch(self) -> bool:
+        """Whether `next_batch` can be called now."""
 
     @abstractmethod
-    def next_batch(self) -> Batch: ...
+    def next_batch(self) -> Batch:
+        """The data for the next gradient."""
 
     @abstractmethod
     def losses(self, batch: Batch, version: int) -> Iterator[Loss]:
-        """The batch's loss at this version of the weights, a micro-batch at a time."""
+        """The loss of `batch` at this `version` of the weights, a micro-batch at a time."""
 
     def discard(self, batch: Batch) -> None:  # noqa: B027
-        """The batch's gradient was not finite: forget any data that would spoil the next too."""
+        """The gradient of `batch` was not finite: forget any data that would spoil the next too."""
 
     def explain_non_finite(self, batch: Batch) -> str:
-        """Where a gradient that is not finite may have come from."""
+        """Why the gradient of `batch` may not have been finite, in words for the log."""
         return "its cause is unknown"
 
     def apply(self, trained_steps: int, committed: Statistics) -> Tensor:
         """Take a step along `.grad` and return its norm. Every peer must get the same bits.
 
-        `trained_steps` were committed before this update, and `committed` came with it.
+        Args:
+            trained_steps: the group's steps before this update.
+            committed: the statistics that came with this update.
         """
         return self.optimizer.step(trained_steps)
 
@@ -118,14 +130,16 @@ class Algorithm(ABC):
         return self.optimizer.moments()
 
     def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint and a joining peer need besides the model: plain data and tensors."""
         return {"optimizer": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take the `state` that `state_dict` gave, here or on another peer."""
         if "optimizer" in state:
             self.optimizer.load_state_dict(state["optimizer"])
 
     def start(self, seed: list[int]) -> None:  # noqa: B027
-        """Called once the peer has joined, with the seed of this peer's own random stream."""
+        """Called once the peer has joined, with the `seed` of this peer's own random stream."""
 
     def close(self) -> None:  # noqa: B027
         """Release whatever `start` took."""

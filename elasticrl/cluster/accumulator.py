@@ -28,10 +28,16 @@ _LEAVE_BOUND = 2.5
 
 
 class Accumulator:
-    """Keeps `parameters` equal on all members of a group, by averaging their gradients.
+    """Keeps parameters equal on all members of a group, by averaging their gradients.
 
     Call it from one thread. Parameters, buffers and `.grad` change only inside these calls.
     Settings and progress are to be given before the first `update()`.
+
+    Args:
+        name: the same on every peer.
+        parameters: the model's, in the same order on every peer.
+        buffers: the model's. They follow the leader's.
+        group: with None, it makes its own, called `name`; then call `connect`.
     """
 
     def __init__(
@@ -66,10 +72,11 @@ class Accumulator:
     # Setting up
 
     def connect(self, address: str | Callable[[], str | None]) -> None:
+        """Name the broker's `address`, as `Rpc.connect` does."""
         self._group.rpc.connect(address)
 
     def configure(self, config: ClusterConfig) -> None:
-        """Take the rules for updates; those that shape an update must match the group's."""
+        """Take the rules for updates from `config`. Those that shape one must match the group's."""
         ClusterConfig.check(config)
         if self._owns_group:
             self._group.configure(config)
@@ -85,20 +92,24 @@ class Accumulator:
         self._averager.resync_interval = config.resync_interval
 
     def set_settings(self, settings: Mapping[str, Any]) -> None:
-        """Add flat, plain settings to those that a peer must share to be admitted."""
+        """Add flat, plain `settings` to those that a peer must share to be admitted."""
         self._averager.settings |= settings
 
     def set_arithmetic(self, probe: str) -> None:
-        """A hash of what this machine computes. A peer whose hash is not the leader's is not
-        audited, and takes the leader's state every `resync_interval` updates."""
+        """Give `probe`, a hash of what this machine computes.
+
+        A peer whose hash is not the leader's is not audited, and takes the leader's state every
+        `resync_interval` updates.
+        """
         self._averager.arithmetic = probe
 
     def set_checksum_tensors(self, tensors: Callable[[], Iterable[torch.Tensor]]) -> None:
-        """What must agree on all peers beside the parameters: the optimizer's state."""
+        """`tensors()` gives what else must agree on all peers: the optimizer's state."""
         self._weights.extra = tensors
         self._auditor.weights_changed()
 
     def set_virtual_batch_size(self, size: int) -> None:
+        """An update needs at least `size` samples, over the whole group."""
         self._set_rule(size, "The virtual batch size", virtual_batch_size=size)
 
     def set_parallel_gradients(self, number: int) -> None:
@@ -111,7 +122,7 @@ class Accumulator:
         self._contributor.parallel = 1 + min(1, self._averager.own_rules.max_lag)
 
     def set_progress(self, progress: Progress) -> None:
-        """Say which state the weights are, after loading them from a checkpoint."""
+        """Say what `progress` the weights have made, after loading them from a checkpoint."""
         if self._sync.ever_held and len(self._averager.members) > 1:
             raise RuntimeError("Progress can only be set before other peers have joined.")
         progress = dataclasses.replace(progress, lineage=progress.lineage or create_uid())
@@ -120,13 +131,14 @@ class Accumulator:
         self._auditor.weights_changed()
 
     def set_provisional(self, seconds: float) -> None:
-        """For this long after its first update, the run gives way to one that is not provisional.
+        """For `seconds` after its first update, the run gives way to one that is not provisional.
 
         Peers then take the other run's state, where otherwise two runs never merge.
         """
         self._averager.provisional = Provisional(seconds)
 
     def set_model_version(self, version: int) -> None:
+        """moolib's form of `set_progress`: the weights have had `version` updates."""
         if version != self.model_version():
             self.set_progress(dataclasses.replace(self.progress(), version=version, lineage=""))
 
@@ -170,6 +182,7 @@ class Accumulator:
         return self._sync.holds and self._inbox.snapshot is None
 
     def is_leader(self) -> bool:
+        """Whether this is the peer that should write the checkpoints."""
         return self._averager.leads and (self.connected() or self._shared.finished)
 
     def get_leader(self) -> str:
@@ -182,6 +195,7 @@ class Accumulator:
         return self._inbox.applied
 
     def model_version(self) -> int:
+        """The number of updates so far, any in `.grad` included."""
         return self._inbox.applied.version
 
     def checksum(self) -> str:
@@ -193,11 +207,16 @@ class Accumulator:
     # The state
 
     def wants_state(self) -> bool:
+        """Whether another peer waits for this one to call `set_state`."""
         return self._wants_state
 
     def set_state(self, state: Any) -> None:
-        """Answer `wants_state()` with all that a peer needs beside parameters and buffers:
-        plain data, tensors and dataclasses of them. It is copied."""
+        """Answer `wants_state()`.
+
+        Args:
+            state: all that a peer needs beside parameters and buffers: plain data, tensors and
+                dataclasses of them. It is copied.
+        """
         if self._wants_state:
             snapshot = Snapshot(self.progress(), self._weights.pack_state(state))
             with self._averager.lock:
@@ -206,6 +225,7 @@ class Accumulator:
             self._shared.bell.nudge()
 
     def has_new_state(self) -> bool:
+        """Whether the parameters have just been replaced by the group's. Then load `state()`."""
         return self._has_new_state
 
     def state(self) -> Any:
@@ -243,6 +263,7 @@ class Accumulator:
         return self._contributor.begin()
 
     def skip_gradients(self) -> None:
+        """Answer `wants_gradients()` with none, so that the next update does not wait."""
         self._contributor.skip()
 
     def gradient_size(self) -> torch.Tensor | None:
@@ -252,11 +273,13 @@ class Accumulator:
     def reduce_gradients(
         self, batch_size: int, *, steps: int = 0, payload: Any = None, is_finite: bool = False
     ) -> bool:
-        """Contribute `.grad`, as the mean over `batch_size` samples, and set it to None.
+        """Contribute `.grad`, and set it to None. False if it was dropped for not being finite.
 
-        `steps` and `payload` (small plain data) count if and when the gradient does. Returns
-        false if the gradient was dropped for not being finite. A caller that has read a finite
-        `gradient_size()` saves a wait for the GPU with `is_finite`.
+        Args:
+            batch_size: the samples that `.grad` is the mean over, and so its weight.
+            steps: added to `Progress.steps`, if and when the gradient counts.
+            payload: small plain data, which every peer then finds in `Update.payloads`.
+            is_finite: saves a wait for the GPU, once a finite `gradient_size()` has been read.
         """
         if self._delivery is not None:
             raise RuntimeError("Apply the update in .grad and call zero_gradients() first.")
@@ -269,17 +292,20 @@ class Accumulator:
         return self._delivery is not None
 
     def zero_gradients(self) -> None:
+        """Clear `.grad`, and let the next update in."""
         delivery, self._delivery = self._delivery, None
         self._gradients.clear()
         if delivery is not None and delivery.flat is not None:
             self._gradients.release(delivery.flat)
 
     def last_update(self) -> Update:
+        """What went into the latest update."""
         if self._last_update is None:
             raise RuntimeError("No update has arrived yet: wait for has_gradients().")
         return self._last_update
 
     def get_gradient_stats(self) -> dict[str, int]:
+        """moolib's summary of that update: `num_gradients`, `num_skipped` and `batch_size`."""
         update = self._last_update
         return {
             "num_gradients": len(update.contributors) if update else 0,
@@ -307,6 +333,7 @@ class Accumulator:
         self._shared.request_leave()
 
     def has_left(self) -> bool:
+        """Whether leaving is over: the last updates are applied, or the time for that is up."""
         if self._shared.leave_by == math.inf:
             return False
         self._left_by = min(self._left_by, time.monotonic() + _LEAVE_BOUND)

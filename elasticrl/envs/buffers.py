@@ -34,27 +34,28 @@ class StepResult:
 
     #: `[B, ...]` for each key. Where `done`, it is the first observation of the next episode.
     observation: dict[str, np.ndarray]
-    #: The last observation of the episode that ended; valid in the rows where `truncated`.
+    #: `[B, ...]` for each key: the last observation of the episode, valid where `truncated`.
     final_observation: dict[str, np.ndarray]
-    #: float32.
+    #: `[B]` float32, for the action that led to `observation`.
     reward: np.ndarray
+    #: `[B]` bool: that action ended an episode.
     done: np.ndarray
-    #: Done, but not terminated: the episode's value goes on from `final_observation`.
+    #: `[B]` bool: done, but not terminated: the episode's value goes on from `final_observation`.
     truncated: np.ndarray
-    #: Truncated by a failure, with reward 0. Such an episode belongs in no statistic.
+    #: `[B]` bool: truncated by a failure, with reward 0. Such an episode belongs in no statistic.
     interrupted: np.ndarray
-    #: float64. Of the episode that just ended where `done`, else of the one in progress.
+    #: `[B]` float64: of the episode that just ended where `done`, else of the one in progress.
     episode_return: np.ndarray
-    #: int64, likewise.
+    #: `[B]` int64, likewise.
     episode_length: np.ndarray
-    #: int64: which environment each row is from.
+    #: `[B]` int64: which environment each row is from.
     env_ids: np.ndarray
     #: The numeric `info` values of the episodes that ended in this step.
     info: dict[str, list[float]] = field(default_factory=dict)
     #: By environment id, the numbers and the text in the last `info` of each of those episodes.
     final_info: dict[int, dict[str, float | str]] = field(default_factory=dict)
-    #: In a game of several agents, the rows whose agent is not in the game. Their action is
-    #: ignored, and their next step is `done`, with an `episode_length` of 0.
+    #: `[B]` bool: in a game of several agents, the rows whose agent is not in the game. Their
+    #: action is ignored, and their next step is `done`, with an `episode_length` of 0.
     absent: np.ndarray = field(default_factory=lambda: np.zeros(1, bool))
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "StepResult":
@@ -62,12 +63,14 @@ class StepResult:
         return StepResult.from_leaves(self.observation, map(function, self.leaves()))
 
     def leaves(self) -> Iterator[np.ndarray]:
+        """Every array, in a fixed order."""
         yield from self.observation.values()
         yield from self.final_observation.values()
         yield from (getattr(self, name) for name, _ in _COLUMNS)
 
     @staticmethod
     def from_leaves(keys: Collection[str], leaves: Iterator[np.ndarray]) -> "StepResult":
+        """The inverse of `leaves`, for an observation with these `keys`."""
         observation, final = ({key: next(leaves) for key in keys} for _ in range(2))
         columns: dict[str, Any] = {name: next(leaves) for name, _ in _COLUMNS}
         return StepResult(observation, final, **columns)

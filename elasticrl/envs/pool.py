@@ -29,16 +29,25 @@ _MIN_BYTES_PER_ENV = 40
 
 
 class EnvPool:
-    """`num_batches` batches of `batch_size` environments, in `num_processes` workers (0: in here).
+    """Steps batches of environments in the background.
 
-    `create_env()` returns a Gymnasium or an old Gym environment; with `vectorized`,
-    `create_env(n)` returns a Gymnasium vector environment of n slots. With `first_ready`, a batch
-    holds whichever environments finished their step first, and its next actions go to those.
-    If `observation_keys` has "action_mask", that may come from the environment's `info`.
-    A PettingZoo parallel environment takes a row for each possible agent; `agents` says how many.
-
-    Workers build their environments in the background, so their errors surface on first use.
+    Workers build their environments in the background too, so their errors surface on first use.
     Any thread may use the pool; calls take turns, and `close` ends another thread's wait.
+
+    Args:
+        create_env: returns a Gymnasium, an old Gym or a PettingZoo parallel environment.
+        num_processes: the number of workers. With 0, the environments run in this process.
+        batch_size: B, the environments in a batch.
+        num_batches: how many batches there are. One can step while another is read.
+        seed: a whole number, or several. With None, nothing is seeded.
+        step_timeout: seconds for one environment's step, after which its worker is replaced.
+            None is no limit.
+        observation_keys: the keys or branches to keep; None for all. If "action_mask" is among
+            them, it may come from the environment's `info`.
+        vectorized: `create_env(n)` returns a Gymnasium vector environment of n slots.
+        first_ready: a batch holds whichever environments finished their step first, and its next
+            actions go to those.
+        agents: the rows that one PettingZoo game takes: one for each possible agent.
     """
 
     def __init__(
@@ -107,6 +116,7 @@ class EnvPool:
 
     @property
     def worker_pids(self) -> list[int]:
+        """The workers' process ids."""
         return list(self._backend.pids)
 
     @property
@@ -117,8 +127,11 @@ class EnvPool:
     def step(self, batch_index: int, action: Any = None) -> "StepFuture":
         """Start a step of one batch. Its first step ignores `action`, and resets.
 
-        `action` is a tensor or an array `[B, ...]`: int64 indices counted from 0 for choices, and
-        floats, which are clipped to the bounds, for Box. Nested parts lie end to end.
+        Args:
+            batch_index: from 0 to `num_batches - 1`. Its last step's result must have been read.
+            action: a tensor or an array `[B, ...]`, for the rows of that result: int64 indices
+                counted from 0 for choices, and floats, which are clipped to the bounds, for Box.
+                Nested parts lie end to end.
         """
         if not 0 <= batch_index < self.num_batches:
             raise RuntimeError(f"There is no batch {batch_index}; the pool has {self.num_batches}.")
@@ -147,6 +160,11 @@ class EnvPool:
         """Call a method of each environment, after any step under way, and return the answers.
 
         If one raises, so does this, with RunError; the pool goes on.
+
+        Args:
+            method: its name, or that of an attribute to read.
+            args: its arguments.
+            env_ids: the environments to ask, in the order of the answers; None for all.
         """
         chosen = list(range(self.num_envs) if env_ids is None else map(operator.index, env_ids))
         if not all(0 <= env_id < self.num_envs for env_id in chosen):
@@ -235,7 +253,7 @@ class _Batch:
 
 
 class StepFuture:
-    """A step under way. Its results are views, valid until the batch's next `step`."""
+    """What `EnvPool.step` returns. Its results are views, valid until the batch's next `step`."""
 
     __slots__ = ("_batch", "_pool")
 
@@ -249,16 +267,20 @@ class StepFuture:
         return self._batch.complete or self._pool._wait(self._batch, limit)
 
     def done(self) -> bool:
+        """Whether the result is there, without waiting."""
         return self.wait(0.0)
 
     def arrays(self) -> StepResult:
-        """Everything about the step, in NumPy arrays that are the same objects every time."""
+        """Waits, and gives everything about the step, in arrays that are the same every time."""
         self.wait()
         self._batch.read = True
         return self._batch.result
 
     def result(self) -> dict[str, Any]:
-        """moolib's result: a tensor for each observation key, "reward" and "done"."""
+        """Waits, and gives moolib's tensors `[B, ...]`: each observation key, `reward` and `done`.
+
+        With `first_ready` there is `env_ids` too.
+        """
         step, batch = self.arrays(), self._batch
         if not batch.tensors:
             import torch

@@ -16,14 +16,8 @@ Policy = Callable[[Tensors, State], tuple[Tensors, State]]
 class Model(nn.Module):
     """Maps (inputs, state) to (outputs, state). Built as `Model(observations, actions, config)`.
 
-    `observations` is a Gymnasium Dict space, in which a lone array has the key "state".
-
-    Inputs are `[T, B, ...]`: the observation's keys; `prev_action` and `reward`, which led to each
-    frame; and `done`, true on an episode's first frame, where memory is cleared before the frame
-    is read. Outputs are `policy_logits` `[T, B, A]`, `baseline` `[T, B]`, and any named extras.
-    The state is a flat tuple of tensors with the batch on axis 1.
-
-    One call on T frames must give the same outputs as T calls on one frame each. A nested
+    `observations` is one environment's Gymnasium Dict space, in which a lone array has the key
+    "state". `actions` is its action space, and `config` holds all the run's settings. A nested
     dataclass `Settings` adds keys to the config.
     """
 
@@ -31,10 +25,23 @@ class Model(nn.Module):
     observation_keys: tuple[str, ...] | None = None
 
     def initial_state(self, batch_size: int) -> State:
-        """The state before any frame, on the model's device."""
+        """The state of `batch_size` environments before any frame, on the model's device."""
         return ()
 
     def forward(self, inputs: Tensors, state: State) -> tuple[Tensors, State]:
+        """One call on T frames must give the same outputs as T calls on one frame each.
+
+        Args:
+            inputs: `[T, B, ...]` for each of the observation's keys; `prev_action` `[T, B, ...]`
+                and `reward` `[T, B]`, which led to frame t; and `done` `[T, B]`, true on an
+                episode's first frame, where memory is cleared before the frame is read.
+            state: before frame 0. A flat tuple of tensors, with the batch on axis 1.
+
+        Returns:
+            The outputs, and the state after the last frame. The outputs are `policy_logits`
+            `[T, B, A]`, for the action to take on frame t; `baseline` `[T, B]`, the value of frame
+            t; and any named extras.
+        """
         raise NotImplementedError
 
     def for_acting(self) -> Policy:
