@@ -18,13 +18,16 @@ Record = dict[str, Any]
 
 
 class Played(NamedTuple):
-    #: In the order in which the episodes ended.
+    """The episodes of one `Agent.play`."""
+
+    #: Each one's `return`, `length` and last `info`, in the order in which they ended.
     records: list[Record]
     #: How often each action was taken in them; None unless the actions are `Discrete`.
     action_counts: list[int] | None
 
     @property
     def returns(self) -> list[float]:
+        """Each record's raw return."""
         return [record["return"] for record in self.records]
 
 

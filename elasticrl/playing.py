@@ -17,7 +17,7 @@ NO_MASK = "With no action_mask, the player may take illegal actions. Pass it the
 
 
 class Player:
-    """Holds one agent's memory."""
+    """What `Agent.player` gives. Call it for each action; it holds one agent's memory."""
 
     def __init__(
         self,

@@ -39,10 +39,12 @@ from elasticrl.training.launch import run_peer
 
 
 class Run:
-    """A run's folder. Its weights and its logs are read when they are first asked for."""
+    """What `train` and `load_run` give. Its weights and its logs are read when first asked for."""
 
     def __init__(self, savedir: Path, config: Config) -> None:
+        #: Its folder.
         self.savedir = savedir
+        #: Every setting, as an attribute.
         self.config = config
 
     @functools.cached_property
@@ -87,7 +89,7 @@ class Runs(list[Run]):
 
     @property
     def evaluations(self) -> list[Row]:
-        """Likewise. The seed that an evaluation played with is `eval_seed` here."""
+        """As `metrics`. The seed that an evaluation played with is `eval_seed` here."""
         return [
             own | {("eval_seed" if key == "seed" else key): value for key, value in row.items()}
             for run, own in self._with_settings()
@@ -97,7 +99,13 @@ class Runs(list[Run]):
     def table(
         self, metric: str | None = None, *, last: float = LAST_SHARE, by: Sequence[str] = ()
     ) -> list[Row]:
-        """What `elasticrl table --format csv` gives, with the same options."""
+        """What `elasticrl table --format csv` gives: a row for each group of runs, over its seeds.
+
+        Args:
+            metric: what is scored. By default the last evaluation, or else the return.
+            last: the share of a run's steps, at its end, over which the metric is averaged.
+            by: the settings to group by. By default all that differ, but for the seed.
+        """
         return score_groups(group_runs([run.savedir for run in self], by), metric, last)
 
     def _with_settings(self) -> Iterator[tuple[Run, Row]]:
@@ -150,10 +158,13 @@ def train(
 
 
 def load_run(savedir: PathLike, **settings: Any) -> Run:
-    """A run, finished or not. `settings` change its own, and supply objects as `train` takes them.
+    """A run, finished or not.
 
-    Only `agent` and `model` need the environment and the model's class, so pass those that cannot
-    be imported, such as lambdas.
+    Args:
+        savedir: its folder.
+        settings: changes to its own, as `train` takes them. Only `agent` and `model` need the
+            environment and the model's class, so pass those that cannot be imported, such as
+            lambdas.
     """
     folder = absolute(savedir)
     checkpoint = _description(folder)
@@ -165,7 +176,7 @@ def load_run(savedir: PathLike, **settings: Any) -> Run:
 
 
 def load_runs(folder: PathLike, **settings: Any) -> Runs:
-    """Every run in or below a folder, in order of their paths. `settings` are as `load_run`'s."""
+    """Every run in or below `folder`, in order of their paths. `settings` are as `load_run`'s."""
     root = absolute(folder)
     if not (savedirs := find_runs(root)):
         raise UserError(f"There is no run in or below {root}.")

@@ -29,11 +29,17 @@ PathLike = str | os.PathLike[str]
 
 @dataclasses.dataclass
 class Agent:
+    """A trained policy with its environment, as `Run.agent` and `load_agent` give it."""
+
+    #: The settings that it was trained with.
     config: Config
+    #: Its environment: `create_env`, and the spaces `observations` and `actions`.
     task: Task
+    #: In evaluation mode.
     model: Model
 
     def runner(self, device: torch.device) -> Runner:
+        """The model with its action distribution and masks. This moves the model to `device`."""
         spaces = self.task.observations, self.task.actions
         runner = Runner(self.model, *spaces, device, environment=self.config.env.name)
         if isinstance(self.model, Uniform):
@@ -41,7 +47,7 @@ class Agent:
         return runner
 
     def whole_games(self, **kwargs: Any) -> Callable[..., Any]:
-        """A `create_env` for scoring, with further `env.kwargs`. A lost life ends no episode."""
+        """A `create_env` for scoring, with further `kwargs`. A lost life ends no episode."""
         if not self.config.tasks:
             kwargs |= family_of(self.config).evaluation_kwargs
         if not kwargs:
@@ -58,7 +64,15 @@ class Agent:
         greedy: bool = False,
         on_episode: Callable[[float], None] = lambda _: None,
     ) -> list[float]:
-        """Raw returns. With a `seed` they repeat, however many cores there are."""
+        """Play whole episodes, and return their raw returns.
+
+        Args:
+            episodes: how many.
+            device: where the model runs.
+            seed: with one, the returns repeat, however many cores there are.
+            greedy: take the likeliest action instead of drawing one.
+            on_episode: called with each return, as its episode ends.
+        """
         played = self.play(episodes, device=device, seed=seed, greedy=greedy, on_episode=on_episode)
         return played.returns
 
@@ -71,7 +85,11 @@ class Agent:
         greedy: bool = False,
         on_episode: Callable[[float], None] = lambda _: None,
     ) -> Played:
-        """The episodes that `evaluate` scores: their `records`, and the `action_counts`."""
+        """`evaluate`, with a record of each episode.
+
+        Args:
+            episodes, device, seed, greedy, on_episode: as in `evaluate`.
+        """
         runner = self.runner(torch.device(device))
         games, agents = min(episodes, MOST_ENVIRONMENTS), self.task.agents
         workers = min(games, available_cores()) if self.config.num_actor_cpus else 0
@@ -102,7 +120,7 @@ class Agent:
         return dataclasses.replace(self, model=model)
 
     def player(self, seed: int | None = None, greedy: bool = False) -> Player:
-        """Plays one environment, or one agent of several: `player(observation, reward, first)`."""
+        """Plays one environment, or one agent of several. `seed` and `greedy` are `evaluate`'s."""
         runner = self.runner(torch.device("cpu"))
         return Player(runner, self.task.leaves, None if greedy else _generator(seed, runner.device))
 
@@ -113,7 +131,12 @@ def _generator(seed: int | None, device: torch.device) -> torch.Generator:
 
 
 def load_agent(path: PathLike, overrides: Sequence[str] = ()) -> Agent:
-    """`overrides` are `key=value` changes to the settings that it was trained with."""
+    """A checkpoint's policy, with its environment.
+
+    Args:
+        path: a checkpoint, a run's folder or an export.
+        overrides: `key=value` changes to the settings that it was trained with.
+    """
     return agent_of(read_checkpoint(path), path, overrides)
 
 
@@ -136,7 +159,11 @@ def configured_agent(config: Config, checkpoint: Checkpoint, path: PathLike) -> 
 
 
 def load_model(path: PathLike) -> Model:
-    """A checkpoint's model, on the CPU and ready to call: `model(inputs, state)`."""
+    """A trained model, on the CPU and ready to call: `model(inputs, state)`.
+
+    Args:
+        path: a checkpoint, a run's folder or an export.
+    """
     return load_agent(path).model
 
 

@@ -16,7 +16,7 @@ from elasticrl.stats import RUNNING, TOTALS, Statistics
 
 
 class Addon(nn.Module):
-    """Built as `Addon(observations, actions, config)`. Each method is optional.
+    """Changes what IMPALA, APPO and PPO learn from. Each method is optional.
 
     Its parameters are trained, averaged, checked and saved with the model's. A nested dataclass
     `Settings` adds keys to the config; read them from `config` at each use, and they can follow a
@@ -25,48 +25,53 @@ class Addon(nn.Module):
     `frames` hold the model's inputs, the actor's `policy_logits` and `baseline`, and `action`.
     `frames["action"][t]` was taken on frame t and led to frame t + 1, with its `reward`. Where
     `frames["done"][t + 1]` is set, that frame begins another episode.
+
+    Args:
+        observations: one environment's Dict space, in which a lone array has the key "state".
+        actions: its action space.
+        config: all the run's settings.
     """
 
-    #: The model that is being trained, with its distribution and device. Set by `attach`.
+    #: The model that is being trained, as in `Parts`. Set by `attach`.
     runner: Runner
-    #: The group's, over the whole run, and the same on every peer. Set by `attach`.
+    #: The group's, as in `Parts`, and the same on every peer. Set by `attach`.
     statistics: Statistics
 
     def __init__(self, observations: Any = None, actions: Any = None, config: Any = None) -> None:
         super().__init__()
 
     def attach(self, runner: Runner, statistics: Statistics) -> None:
-        """Called once, when it is on the model's device."""
+        """Called once, when it is on the model's device, with the `runner` and `statistics`."""
         self.runner, self.statistics = runner, statistics
 
     def rewards(self, frames: Tensors) -> Tensor | None:
-        """`[T, B]` from frames `[T + 1, B, ...]`, with no gradient.
+        """`[T, B]` from `frames` `[T + 1, B, ...]`, with no gradient. Entry t is for action t.
 
         It is added to the environment's reward, before that is scaled, normalised and clipped.
         """
         return None
 
     def losses(self, frames: Tensors, outputs: Tensors) -> Tensors:
-        """From frames and all the model's outputs, `[T + 1, B, ...]`.
+        """From `frames` and all the model's `outputs` on them, each `[T + 1, B, ...]`.
 
         Each tensor's mean is added to the loss, and logged as `global/<name>`.
         """
         return {}
 
     def initial_state(self, batch_size: int) -> State:
-        """What `watch` remembers of each environment: tensors with the batch on axis 1."""
+        """What `watch` remembers of `batch_size` environments: tensors with the batch on axis 1."""
         return ()
 
     def watch(self, frame: Tensors, state: State) -> tuple[Tensors, State]:
-        """Sees each frame `[1, B, ...]` as it is played, with no gradient.
+        """Sees each `frame` `[1, B, ...]` as it is played, with no gradient.
 
-        The tensors `[1, B, ...]` that it returns are kept in `frames`. Those of one number for
-        each environment are logged too. Clear the state where `frame["done"]` is set.
+        Returns tensors `[1, B, ...]` to keep in `frames`, and the next `state`. Those of one number
+        for each environment are logged too. Clear the state where `frame["done"]` is set.
         """
         return {}, state
 
     def start(self, seed: list[int]) -> None:
-        """Called once the peer has joined, with the seed of this peer's own random stream."""
+        """Called once the peer has joined, with the `seed` of this peer's own random stream."""
 
     def ready(self) -> bool:
         """Whether `own_losses` can be computed without waiting."""

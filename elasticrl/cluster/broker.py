@@ -33,13 +33,16 @@ class Broker:
         self._error: Exception | None = None
 
     def set_name(self, name: str) -> None:
+        """For moolib's sake. Peers find a broker by its address, and never by this `name`."""
         self.name = name
 
     def listen(self, address: str, *, hold_back: bool | None = None) -> None:
-        """Start serving. Port 0 picks a free port, and `address` then says which.
+        """Start serving.
 
-        For its first moments a broker lets no one found a group, in case it replaces one whose
-        peers are still training. By default it holds back so unless the port is 0.
+        Args:
+            address: HOST:PORT. Port 0 picks a free port, and the attribute then says which.
+            hold_back: let no one found a group in the first moments, in case this broker replaces
+                one whose peers are still training. By default true, unless the port is 0.
         """
         if self._thread is not None:
             raise RuntimeError(f"This broker has already listened at {self.address}.")
@@ -70,6 +73,7 @@ class Broker:
             raise self._error
 
     def close(self) -> None:
+        """Stop serving. Groups train on, but no one can join them."""
         self._closing.set()
         if self._thread is not None:
             self._thread.join(2.0)

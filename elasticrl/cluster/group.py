@@ -61,6 +61,10 @@ class Group:
     """Joins at the first `update()`, and from then on keeps its place from a background thread.
 
     What `members()`, `active()` and `sync_id()` say changes only in `update()`.
+
+    Args:
+        rpc: this peer's name, and its way to the broker.
+        name: the group's. Peers that give one broker the same name meet.
     """
 
     def __init__(self, rpc: Rpc, name: str) -> None:
@@ -78,21 +82,21 @@ class Group:
         rpc.on_close(self.close)
 
     def configure(self, config: ClusterConfig) -> None:
-        """Take the timeouts and `advertise_host`. Call it before the first `update()`."""
+        """Take the timeouts and `advertise_host` from `config`, before the first `update()`."""
         ClusterConfig.check(config)
         keys = (field.name for field in dataclasses.fields(ClusterConfig))
         self.config = ClusterConfig(**{key: getattr(config, key) for key in keys})
 
     def set_timeout(self, seconds: float) -> None:
-        """Set `peer_timeout`. Call it before the first `update()`."""
+        """Set `peer_timeout` to `seconds`, before the first `update()`."""
         self.configure(dataclasses.replace(self.config, peer_timeout=seconds))
 
     def set_sort_order(self, order: int) -> None:
-        """Place this peer in `members()`, lowest first. Call it before the first `update()`."""
+        """Place this peer in `members()`, lowest `order` first, before the first `update()`."""
         self._sort_order = order
 
     def set_info(self, info: Mapping[str, Any]) -> None:
-        """Show a little plain data to the other members and in the broker's directory."""
+        """Show `info`, a little plain data, to the other members and in the broker's directory."""
         self._infos.own = unpack(pack(dict(info)))
 
     def info(self) -> dict[str, Any]:
@@ -107,12 +111,15 @@ class Group:
         return view is not known
 
     def name(self) -> str:
+        """The group's name."""
         return self._name
 
     def active(self) -> bool:
+        """Whether this peer is a member."""
         return self._view is not None
 
     def members(self) -> list[str]:
+        """The members' names, this peer's included; none outside the group."""
         cards = self._view.members if self._view else ()
         return [card.name for card in sorted(cards, key=lambda card: card.sort_order)]
 
@@ -129,10 +136,12 @@ class Group:
     def all_reduce(
         self, name: str, data: Any, op: Callable[[Any, Any], Any] | None = None
     ) -> Future:
-        """Sum a tensor over all members, or fold their values with `op(a, b)`.
+        """Combine a value from each member. The future fails if the membership changes first.
 
-        Every member calls, at its own time, with the same `name`. The future fails if the
-        membership changes first.
+        Args:
+            name: every member calls, at its own time, with the same one.
+            data: a tensor to sum, of one shape and dtype on all members; with `op`, plain data too.
+            op: folds two values into one, in place of the sum.
         """
         return self._reductions.start(self._view, name, data, op)
 

@@ -29,7 +29,7 @@ class _Forward(logging.Handler):
 
 
 def set_log_level(name: str) -> None:
-    """Log at this level and above: none, error, warning, info, verbose or debug."""
+    """Log at the level of this `name` and above: none, error, warning, info, verbose or debug."""
     if name.lower() not in _LEVELS:
         raise UserError(f"'{name}' is not a log level. Choose from {', '.join(_LEVELS)}.")
     logger = logging.getLogger("elasticrl.cluster")

@@ -36,16 +36,21 @@ class Dropped(NamedTuple):
 class Update:
     """One update, the same on every peer. The tuples have an entry per contribution."""
 
+    #: `Progress.version` after it.
     version: int
+    #: `Progress.lineage` after it.
     lineage: str
+    #: The sum of the contributions' `batch_size`.
     samples: int
     #: Steps that this update adds.
     steps: int
     #: Peers' names, in rank order.
     contributors: tuple[str, ...]
+    #: Each names one contribution, over the whole run.
     contribution_ids: tuple[str, ...]
+    #: What each gave `reduce_gradients`.
     payloads: tuple[Any, ...]
-    #: Over the whole group, since the previous update.
+    #: The counts `stale` and `non_finite`, over the whole group, since the previous update.
     dropped: Dropped
     #: Peers that called `skip_gradients` since the previous update.
     skipped: int = 0

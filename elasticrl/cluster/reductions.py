@@ -27,9 +27,11 @@ class Future:
         self._error: Exception | None = None
 
     def done(self) -> bool:
+        """Whether it has succeeded or failed."""
         return self._settled.is_set()
 
     def wait(self, timeout: float | None = None) -> bool:
+        """Whether it is done, after waiting up to `timeout` seconds for that."""
         return self._settled.wait(timeout)
 
     def exception(self) -> Exception | None:
@@ -43,6 +45,7 @@ class Future:
         return self._error
 
     def result(self, timeout: float | None = None) -> Any:
+        """The combined value. Raises why it failed, or TimeoutError after `timeout` seconds."""
         if not self.wait(timeout):
             raise TimeoutError(f"all_reduce '{self._name}' still waits for other members.")
         if error := self.exception():

@@ -20,13 +20,15 @@ class Rpc:
         self._closers: list[Callable[[], None]] = []
 
     def set_name(self, name: str) -> None:
+        """The `name` by which other peers know this one. By default it is random."""
         self._name = name
 
     def get_name(self) -> str:
+        """This peer's name."""
         return self._name
 
     def set_timeout(self, seconds: float) -> None:
-        """How long the broker may take to answer before it is looked for again."""
+        """The broker may take this many `seconds` to answer before it is looked for again."""
         if not seconds > 0:
             raise UserError(f"The timeout must be above 0 seconds, not {seconds}.")
         self.timeout = seconds
@@ -34,8 +36,10 @@ class Rpc:
     def connect(self, address: str | Callable[[], str | None]) -> None:
         """Name the broker; groups keep trying to reach it. Returns at once.
 
-        A callable gives the current address, or None if there is none yet. It is asked again,
-        on a background thread, whenever the broker does not answer, and with no time limit.
+        Args:
+            address: HOST:PORT; or a callable that gives the current one, or None if there is none
+                yet. That is asked again, on a background thread, whenever the broker does not
+                answer, and with no time limit.
         """
         if not callable(address):
             parse_address(address)

@@ -26,16 +26,19 @@ _HEADLESS_PYGAME = (
 
 
 class Family:
-    """Environments that `env.name` chooses among. Built as `Family(config)`, with all settings.
+    """Environments that `env.name` chooses among. Only `factory` must be written.
 
-    Only `factory` must be written. A nested dataclass `Settings` adds keys to the config.
+    A nested dataclass `Settings` adds keys to the config.
+
+    Args:
+        config: all the run's settings. It is kept as `self.config`.
     """
 
     #: What `elasticrl.train` uses when it is given neither a recipe nor a model.
     default_model = "auto"
     #: Laid over `env.kwargs` when a policy is scored or filmed.
     evaluation_kwargs: Mapping[str, Any] = MappingProxyType({})
-    #: What is then played.
+    #: What messages call one episode of such play.
     episode_name = "episode"
     #: Whether `create_env` takes a number of environments, and gives a vector environment.
     vectorized = False
@@ -56,7 +59,7 @@ class Family:
         return []
 
     def with_env(self, **changes: Any) -> "Family":
-        """The same family with other `env.*` settings."""
+        """The same family with these `changes` to its `env.*` settings."""
         env = dataclasses.replace(self.config.env, **changes)
         return type(self)(dataclasses.replace(self.config, env=env))
 
