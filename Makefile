@@ -9,7 +9,7 @@ GPU_EXTRA := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo "[cuda]")
 STEPS ?= 1200000
 GAMES ?= 64
 
-.PHONY: train test test-slow lint
+.PHONY: train test test-slow lint docs
 
 train: .venv/runtime.done
 	$(BIN)/elasticrl train --peers 2 --config-name nethack_small savedir=$(DEMO) total_steps=$(STEPS)
@@ -20,7 +20,7 @@ train: .venv/runtime.done
 	@echo; echo "To go on training it (Ctrl-C saves, and the same command resumes):"
 	@echo "  $(BIN)/elasticrl train --config-name nethack_small savedir=$(DEMO)"
 
-test: lint
+test: lint docs
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
 test-slow: .venv/dev.done
@@ -31,6 +31,9 @@ lint: .venv/dev.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/dev.done
+	$(BIN)/mkdocs build --strict
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
