@@ -24,8 +24,8 @@ from elasticrl.registry import UNIMPORTABLE
 from elasticrl.reporting.grid import (
     describe_run,
     differing_keys,
-    find_runs,
     group_runs,
+    require_runs,
     settings_of,
 )
 from elasticrl.reporting.history import NoRows, read_evaluations, read_history
@@ -177,10 +177,7 @@ def load_run(savedir: PathLike, **settings: Any) -> Run:
 
 def load_runs(folder: PathLike, **settings: Any) -> Runs:
     """Every run in or below `folder`, in order of their paths. `settings` are as `load_run`'s."""
-    root = absolute(folder)
-    if not (savedirs := find_runs(root)):
-        raise UserError(f"There is no run in or below {root}.")
-    return Runs(load_run(savedir, **settings) for savedir in savedirs)
+    return Runs(load_run(savedir, **settings) for savedir in require_runs(absolute(folder)))
 
 
 def _description(savedir: Path) -> Checkpoint:

@@ -23,7 +23,7 @@ from elasticrl.cli.pinning import literal
 from elasticrl.cli.settings import config_from
 from elasticrl.config.limits import check_override
 from elasticrl.config.loading import NAMING_KEYS
-from elasticrl.config.overrides import quoted
+from elasticrl.config.overrides import hydra_cause, is_for_hydra, key_of, quoted
 from elasticrl.errors import UserError
 from elasticrl.files import on_disk
 from elasticrl.signals import LEAVE_SIGNALS
@@ -34,12 +34,10 @@ MOST_NAME_BYTES = 255
 
 def run_all(args: argparse.Namespace, train: Train) -> int:
     """Hydra sees only its own settings and the swept ones; each job loads the rest as usual."""
-    for_hydra = [
-        word for word in args.overrides if word.lstrip("+").startswith(("hydra.", "hydra/"))
-    ]
+    for_hydra = [word for word in args.overrides if is_for_hydra(key_of(word))]
     sweeps = {key: values for key, values in map(_sweep, args.overrides) if values}
     sweeps = {key: values for key, values in sweeps.items() if not key.startswith("hydra")}
-    fixed = [w for w in args.overrides if w not in for_hydra and _sweep(w)[0] not in sweeps]
+    fixed = [w for w in args.overrides if w not in for_hydra and key_of(w) not in sweeps]
     base = argparse.Namespace(**vars(args) | {"overrides": fixed})
     # A swept component may be what declares another key.
     named = [f"{key}={values[0]}" for key, values in sweeps.items() if key in NAMING_KEYS]
@@ -63,8 +61,7 @@ def run_all(args: argparse.Namespace, train: Train) -> int:
     try:
         hydra.main(version_base=None, config_path=None)(job)()
     except HydraException as error:
-        cause = " ".join(str(error).partition("Config search path")[0].split())
-        raise UserError(f"Hydra cannot launch this: {cause}") from error
+        raise UserError(f"Hydra cannot launch this: {hydra_cause(error)}") from error
     return 0
 
 
@@ -84,7 +81,7 @@ def _run_one(args: argparse.Namespace, train: Train) -> None:
 
 def _sweep(override: str) -> tuple[str, list[str]]:
     """The key, and its values if it has several."""
-    key, _, text = override.lstrip("+").partition("=")
+    key, text = key_of(override), override.partition("=")[2]
     check_override(key, text)
     try:
         parsed = OverridesParser.create().parse_override(override)

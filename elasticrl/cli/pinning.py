@@ -11,13 +11,12 @@ if TYPE_CHECKING:
 
 def peer_arguments(args: argparse.Namespace, config: "Config") -> list[str]:
     """The user's own words, and then the run's name and paths as they were worked out here."""
-    from elasticrl.config.loading import find_config_file, shipped_configs
+    from elasticrl.config.loading import config_options, find_config_file
 
     file = find_config_file(args.config_name, args.config_path)
-    folder = [] if file.parent == shipped_configs() else [f"--config-path={file.parent}"]
     keys = ["project", "group", *(key for key in config.paths() if key != "localdir")]
     pinned = [literal(key, getattr(config, key)) for key in keys]
-    return [*folder, f"--config-name={file.stem}", *args.overrides, *pinned]
+    return [*config_options(file), *args.overrides, *pinned]
 
 
 def literal(key: str, text: str) -> str:

@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-from elasticrl.errors import UserError
 from elasticrl.files import as_path
 
 EXAMPLES = """examples:
@@ -30,14 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from elasticrl.reporting import tables
-    from elasticrl.reporting.grid import find_runs, group_runs
+    from elasticrl.reporting.grid import group_runs, require_runs
     from elasticrl.reporting.scores import score_groups
 
     savedirs: dict[Path, Path] = {}
     for folder in map(as_path, args.folders):
-        if not (found := find_runs(folder)):
-            raise UserError(f"There is no run in or below {folder}.")
-        savedirs |= {each.resolve(): each for each in found}
+        savedirs |= {each.resolve(): each for each in require_runs(folder)}
     rows = score_groups(group_runs(list(savedirs.values()), args.by or ()), args.metric, args.last)
     print(getattr(tables, f"as_{args.format}")(rows), end="")
     return 0

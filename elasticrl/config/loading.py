@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import re
 import socket
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -16,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from elasticrl import registry
 from elasticrl.config.composing import compose, with_names
 from elasticrl.config.limits import check_values
-from elasticrl.config.overrides import parse_value
+from elasticrl.config.overrides import is_for_hydra, key_of, parse_value
 from elasticrl.config.schedules import refuse_overruled
 from elasticrl.config.schema import Components, Config
 from elasticrl.config.typed import settled, with_typed_arguments
@@ -61,9 +60,7 @@ def load_config(
     config: Config = build(schema, _resolved(_without_nulls(values)))
     if checked:
         config.check()
-        refuse_overruled(
-            config, [*(changes or ()), *(each.partition("=")[0].lstrip("+") for each in overrides)]
-        )
+        refuse_overruled(config, [*(changes or ()), *map(key_of, overrides)])
     for key, path in config.paths().items():
         is_local = key == "localdir" and is_url(path)
         setattr(config, key, str(on_disk(path) if is_local else absolute(path)))
@@ -97,14 +94,14 @@ def _filled(
     changed: dict[str, Any] = {}
     for key, value in changes.items():
         changed = _merged(changed, _nested(key, _plain(value)))
-    naming = [each for each in overrides if each.partition("=")[0].lstrip("+") in NAMING_KEYS]
+    naming = [each for each in overrides if key_of(each) in NAMING_KEYS]
     names = _merged(_overridden(dict(written), naming, Config), changed)
     schema, failures = compose(names, {**given, **objects})
     defaults = schema().to_flags()
     if drops_unknown:
         env = {k: v for k, v in written.get("env", {}).items() if k in defaults["env"]}
         written = {key: value for key, value in written.items() if key in defaults} | {"env": env}
-    keys = {*written, *changed, *(re.split("[=.]", each.lstrip("+"))[0] for each in overrides)}
+    keys = {*written, *changed, *(key_of(each).partition(".")[0] for each in overrides)}
     if failures and not all(key in defaults or key.startswith("hydra") for key in keys):
         raise failures[0]  # the keys that are unknown may be that component's
     values = _overridden(_merged(defaults, written), overrides, schema)
@@ -135,16 +132,21 @@ def find_config_file(name: str, folder: str | None) -> Path:
     raise UserError(f"There is no config '{name}' in {directory.absolute()}.{hint}")
 
 
+def config_options(file: Path) -> list[str]:
+    """The words that choose this file, from any working directory."""
+    folder = [] if file.parent == shipped_configs() else [f"--config-path={file.parent}"]
+    return [*folder, f"--config-name={file.stem}"]
+
+
 def _overridden(values: dict[str, Any], overrides: Sequence[str], schema: type) -> dict[str, Any]:
     kinds = key_types(schema)
     free = tuple(f"{key}." for key, kind in kinds.items() if (get_origin(kind) or kind) is dict)
     for override in overrides:
-        key, equals, text = override.partition("=")
-        key = key.lstrip("+")
-        if not equals:
+        key, text = key_of(override), override.partition("=")[2]
+        if "=" not in override:
             raise UserError(f"'{override}' is not a setting: write key=value.")
-        if key.startswith(("hydra.", "hydra/")):
-            continue  # these steer --multirun, and nothing else
+        if is_for_hydra(key):
+            continue
         if key not in kinds and key != "env" and not key.startswith(free):
             raise unknown_key(key, kinds)
         value = parse_value(key, text, is_text=str in alternatives(kinds.get(key)))

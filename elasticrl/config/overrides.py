@@ -13,6 +13,21 @@ from elasticrl.errors import UserError
 from elasticrl.nest import map_leaves
 
 
+def key_of(override: str) -> str:
+    """Without Hydra's `+`, which makes no difference here."""
+    return override.partition("=")[0].lstrip("+")
+
+
+def is_for_hydra(key: str) -> bool:
+    """These steer --multirun, and nothing else."""
+    return key.startswith(("hydra.", "hydra/"))
+
+
+def hydra_cause(error: Exception) -> str:
+    """On one line, and without Hydra's search path."""
+    return " ".join(str(error).partition("Config search path")[0].split())
+
+
 def parse_value(key: str, text: str, *, is_text: bool) -> Any:
     """By Hydra's grammar, except that text needs no quotes, whatever it holds."""
     is_quoted = re.fullmatch(r"""(['"]).*\1""", text, re.DOTALL)

@@ -21,7 +21,7 @@ from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
 from elasticrl.config import limits
-from elasticrl.config.overrides import quoted, uninterpolated
+from elasticrl.config.overrides import hydra_cause, quoted, uninterpolated
 from elasticrl.config.typed import Typed, as_key, typed
 from elasticrl.errors import UserError
 from elasticrl.nest import map_leaves
@@ -90,8 +90,7 @@ def composed(file: Path, shipped: Path) -> dict[str, Any]:
     except RecursionError:
         raise UserError(f"{file} includes itself, through its `defaults`.") from None
     except (HydraException, OmegaConfBaseException, OSError, ValueError) as error:
-        cause = " ".join(str(error).partition("Config search path")[0].split())
-        raise UserError(f"Cannot read {file}: {cause}") from error
+        raise UserError(f"Cannot read {file}: {hydra_cause(error)}") from error
     if not (values := OmegaConf.to_container(config, resolve=False)):
         raise UserError(f"{file} holds no settings. Add some, or leave out --config-name.")
     return dict(map_leaves(_unmarked, values))

@@ -13,7 +13,6 @@ from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
 from elasticrl.envs.builder import summary
-from elasticrl.envs.config import EnvConfig
 from elasticrl.envs.factory import build_with_kwargs
 from elasticrl.envs.family import Family
 from elasticrl.errors import UserError, import_extra, suggestion
@@ -28,12 +27,8 @@ RENDERING_CURE = (
 
 class Suite(Family):
     def factory(self) -> Callable[[], gymnasium.Env]:
-        return suite_factory(self.config.env)
-
-
-def suite_factory(config: EnvConfig) -> Callable[[], gymnasium.Env]:
-    """A picklable `create_env()`."""
-    return partial(_make, config.name, dict(config.kwargs), config.max_episode_steps)
+        env = self.config.env
+        return partial(_make, env.name, dict(env.kwargs), env.max_episode_steps)
 
 
 def _make(name: str, kwargs: dict[str, Any], time_limit: int | None) -> gymnasium.Env:

@@ -15,8 +15,11 @@ SMALLEST_IMAGE = 98
 #: The length of the transformers' table of position codes.
 MAX_POSITIONS = 5000
 
-_ROLES = "arc|bar|cav|hea|kni|mon|pri|ran|rog|sam|tou|val|wiz"
-_TRAITS = "hum|elf|dwa|gno|orc|law|neu|cha|mal|fem"
+ROLES = ("arc", "bar", "cav", "hea", "kni", "mon", "pri", "ran", "rog", "sam", "tou", "val", "wiz")
+RACES = ("hum", "elf", "dwa", "gno", "orc")
+ALIGNMENTS = ("law", "neu", "cha")
+GENDERS = ("mal", "fem")
+_ROLES, _TRAITS = "|".join(ROLES), "|".join(RACES + ALIGNMENTS + GENDERS)
 _CHARACTER = re.compile(rf"@|({_ROLES})[a-z]*(-({_TRAITS})[a-z]*)*", re.IGNORECASE)
 
 

@@ -3,7 +3,7 @@
 import logging
 
 from elasticrl.reporting.sink import Row, Sink
-from elasticrl.reporting.text import duration
+from elasticrl.reporting.text import duration, number
 
 log = logging.getLogger(__name__)
 
@@ -14,7 +14,7 @@ def summary(row: Row, total_steps: int) -> str:
     if (mean_return := row["global/mean_episode_return"]) is not None:
         parts.append(f"return {mean_return:.4g}")
     if (score := row.get("global/env/score")) is not None:
-        parts.append(f"score {score:,.0f}" if abs(score) >= 1000 else f"score {score:.4g}")
+        parts.append(f"score {number(score)}")
     if (accuracy := row.get("global/action_accuracy")) is not None:
         parts.append(f"action accuracy {accuracy:.1%}")
     parts += [f"version {row['model_version']}", f"peers {row['num_peers']}"]

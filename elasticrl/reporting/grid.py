@@ -49,6 +49,13 @@ def find_runs(folder: Path) -> list[Path]:
     return [folder] * is_run + [run for each in inner for run in find_runs(each)]
 
 
+def require_runs(folder: Path) -> list[Path]:
+    """`find_runs`, for a folder that the user has named."""
+    if not (savedirs := find_runs(folder)):
+        raise UserError(f"There is no run in or below {folder}.")
+    return savedirs
+
+
 def describe_run(savedir: Path) -> dict[str, Any]:
     """The `meta.json` of the peer that started last; empty if there is none."""
     files = sorted(savedir.glob("peers/*/meta.json"), key=lambda file: file.stat().st_mtime)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from elasticrl.reporting.sink import Row
-from elasticrl.reporting.text import printable
+from elasticrl.reporting.text import number, printable
 
 _FIGURES = (
     "metric",
@@ -70,11 +70,7 @@ def _figure(row: Row, name: str) -> str:
     value, low, high = (row[f"{name}{end}"] for end in ("", "_low", "_high"))
     if value is None:
         return "-"
-    return _number(value) + ("" if low is None else f" ({_number(low)} to {_number(high)})")
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return number(value) + ("" if low is None else f" ({number(low)} to {number(high)})")
 
 
 def _escaped(cell: str) -> str:

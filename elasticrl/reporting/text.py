@@ -13,6 +13,11 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
+def number(value: float) -> str:
+    """At least four significant digits, with no suffix."""
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
 def compact(value: float) -> str:
     """About four significant digits, in few characters."""
     for suffix, size, least in (("B", 1e9, 1e9), ("M", 1e6, 1e6), ("k", 1e3, 1e4)):

@@ -11,7 +11,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from elasticrl.config import DEFAULT_CONFIG, Config, load_config
-from elasticrl.config.loading import find_config_file, shipped_configs
+from elasticrl.config.loading import config_options, find_config_file
+from elasticrl.config.overrides import key_of
 from elasticrl.config.typed import settled
 from elasticrl.config.values import build
 from elasticrl.config.yaml_files import read_yaml
@@ -88,9 +89,7 @@ class Plan:
 
     def arguments(self, values: dict[str, Any]) -> list[str]:
         """What follows `elasticrl train` to train with these values."""
-        is_shipped = self._file.parent == shipped_configs()
-        folder = [] if is_shipped else [f"--config-path={self._file.parent}"]
-        return [*folder, f"--config-name={self._file.stem}", *self.fixed, *as_overrides(values)]
+        return [*config_options(self._file), *self.fixed, *as_overrides(values)]
 
     def config(self, values: dict[str, Any]) -> Config:
         """Raises UserError if the values do not go together."""
@@ -124,7 +123,7 @@ class Plan:
             return None
 
     def _fixed_texts(self) -> dict[str, str]:
-        return {word.partition("=")[0].lstrip("+"): word.partition("=")[2] for word in self.fixed}
+        return {key_of(word): word.partition("=")[2] for word in self.fixed}
 
     def _check_keys(self) -> None:
         fixed = self._fixed_texts()

@@ -3,11 +3,7 @@
 import re
 
 from elasticrl.errors import UserError, suggestion
-
-ROLES = ("arc", "bar", "cav", "hea", "kni", "mon", "pri", "ran", "rog", "sam", "tou", "val", "wiz")
-RACES = ("hum", "elf", "dwa", "gno", "orc")
-ALIGNMENTS = ("law", "neu", "cha")
-GENDERS = ("mal", "fem")
+from elasticrl.nethack.config import ALIGNMENTS, GENDERS, RACES, ROLES
 
 _ESCAPE = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _WELCOME = re.compile(

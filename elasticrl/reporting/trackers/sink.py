@@ -173,10 +173,9 @@ def _numbers(row: Row, prefixes: tuple[str, ...]) -> dict[str, float]:
 
 
 def _steps_in(checkpoint: Path) -> int:
-    from elasticrl.checkpoint.format import read_checkpoint
+    from elasticrl.checkpoint.format import progress_of, read_checkpoint
 
     try:
-        state = read_checkpoint(checkpoint, header_only=True)["learner_state"]
+        return progress_of(read_checkpoint(checkpoint, header_only=True)).steps
     except (RunError, OSError):
         return 0
-    return int(state.get("progress", {}).get("steps", 0))
