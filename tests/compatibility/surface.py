@@ -1,12 +1,13 @@
 """All that a user's program may rely on, a line each, as `surface.txt` pins it."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import pkgutil
 
 import elasticrl
-from elasticrl import cli, stats
+from elasticrl import cli, registry, stats
 from elasticrl.config import Config
 from elasticrl.envs.config import EnvConfig
 from tests.integration.lab import ROOT
@@ -19,12 +20,16 @@ DOCUMENTED = (
     "algorithms.contract:Loss",
     "algorithms.contract:Parts",
     "algorithms.optimizer:ClippedAdam",
+    "algorithms.optimizers:build_optimizer",
     "algorithms.unrolls:UnrollQueue",
     "cluster:ClusterConfig",
     "cluster:Progress",
     "cluster:Update",
     "envs:StepFuture",
     "envs:StepResult",
+    "errors:RunError",
+    "errors:UserError",
+    "evaluation:Played",
     "models.contract:Model",
     "models.runner:Runner",
     "nethack.dataset:DatasetConfig",
@@ -36,6 +41,18 @@ DOCUMENTED = (
     "saved:Agent",
     "saved:load_agent",
 )
+#: Classes of which the manual promises only these members.
+PARTLY_DOCUMENTED = {
+    "algorithms.impala:Impala": "__init__ loss",
+    "algorithms.ppo:Ppo": "__init__ loss",
+    "algorithms.unrolls:Unrolls": "frames state",
+    "cluster.reductions:Future": "done wait exception result cancel",
+    "models.auto:AutoModel": "__init__ forward",
+    "models.distributions:Distribution": "log_prob entropy",
+    "playing:Player": "__call__ in_space",
+    "stats:Moments": "n mean variance",
+    "stats:Statistics": "__getitem__",
+}
 
 
 def surface():
@@ -45,6 +62,7 @@ def surface():
         *_library(),
         *(f"key {key}" for key in sorted(keys)),
         *(f"config {path.stem}" for path in sorted(ROOT.glob("experiment_configs/*.yaml"))),
+        *(f"{kind} {point.name}" for kind in registry.KEYS for point in registry.built_in(kind)),
         *(f"statistic {name}" for name in stats.STANDARD),
         *(line for command in (*cli.COMMANDS, "peer") for line in _command(command)),
     ]
@@ -76,19 +94,27 @@ def _library():
             named[f"vtrace.{name}"] = value
     named |= {name: pkgutil.resolve_name(f"elasticrl.{name}") for name in DOCUMENTED}
     for name, value in named.items():
-        yield f"python {name}{_signature(value)}"
-        for member, item in _own_members(value):
-            yield f"python {name}.{member}{_signature(item) if inspect.isfunction(item) else ''}"
+        is_error = inspect.isclass(value) and issubclass(value, Exception)
+        yield f"python {name}{'' if is_error else _signature(value)}"
+        yield from (_member(name, *each) for each in _own_members(value))
+    for name, members in PARTLY_DOCUMENTED.items():
+        value = pkgutil.resolve_name(f"elasticrl.{name}")
+        yield from (_member(name, each, getattr(value, each)) for each in members.split())
+
+
+def _member(owner, name, item):
+    return f"python {owner}.{name}{_signature(item) if inspect.isfunction(item) else ''}"
 
 
 def _own_members(value):
     """A field of a named tuple or a dataclass is pinned by its constructor."""
     for owner in inspect.getmro(value) if inspect.isclass(value) else ():
         if owner.__module__.startswith("elasticrl"):
+            is_record = dataclasses.is_dataclass(owner) or issubclass(owner, tuple)
             for name, item in vars(owner).items():
-                if not name.startswith("_") and (
-                    inspect.isfunction(item) or type(item) is property
-                ):
+                is_property = isinstance(item, property | functools.cached_property)
+                is_member = inspect.isfunction(item) or is_property or not is_record
+                if is_member and not name.startswith("_"):
                     yield name, item
 
 

@@ -2,19 +2,17 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 
-import elasticrl
 from elasticrl.assembly import assemble
 from elasticrl.reporting.history import read_history
-from elasticrl.saved import config_of
+from elasticrl.saved import config_of, load_agent
 from elasticrl.training import checkpoints
 from elasticrl.training.replica import progress_of
+from tests.compatibility.stored import STORED, assert_computes_what_it_did
 
-STORED = Path(__file__).with_name("format_1")
 #: The config and the settings that each stored run was started with.
 RUNS = {
     "appo": ("debug", "use_lstm=true normalize_observations=true hidden_size=8"),
@@ -22,6 +20,7 @@ RUNS = {
         "drq_pendulum",
         "hidden_size=8 feature_dim=4 replay_warmup=100 batch_size=8 virtual_batch_size=8",
     ),
+    "addons": ("debug", "addons=[rnd,e3b] optimizer=rmsprop hidden_size=4 rnd_size=4 e3b_size=4"),
 }
 
 
@@ -42,7 +41,9 @@ def assert_holds(whole, part):
 def test_all_of_a_checkpoint_is_restored(run):
     resumed = checkpoints.load_newest(STORED / run)
     replica = assemble(config_of(resumed[1]), resumed, torch.device("cpu")).replica
-    assert_holds(replica.learner_state(progress_of(resumed[1])), as_stored(run))
+    stored = as_stored(run)
+    stored.pop("row", None)  # the metrics of these weights, which are no state
+    assert_holds(replica.learner_state(progress_of(resumed[1])), stored)
 
 
 @pytest.mark.parametrize("run", RUNS)
@@ -57,16 +58,15 @@ def test_a_run_resumes(solo, run, capsys):
     assert ("Took up a replay of 120 steps" in capsys.readouterr().err) == (run == "drq")
 
 
-@pytest.mark.parametrize("folder", ["appo", "export"])
-@torch.no_grad()
-def test_a_policy_computes_what_it_did(folder):
-    recorded = json.loads((STORED / "appo_outputs.json").read_text())
-    inputs, expected = (
-        {key: torch.tensor(value) for key, value in recorded[side].items()}
-        for side in ("inputs", "outputs")
-    )
-    model = elasticrl.load_model(STORED / folder)
-    torch.testing.assert_close(model(inputs, model.initial_state(1))[0], expected)
+@pytest.mark.parametrize(
+    ("folder", "name"), [("appo", "appo"), ("export", "appo"), ("priced", "priced")]
+)
+def test_a_policy_computes_what_it_did(folder, name):
+    assert_computes_what_it_did(STORED / folder, name)
+
+
+def test_an_export_keeps_keys_that_are_not_text():
+    assert load_agent(STORED / "priced").task.create_env().unwrapped.prices == {1: 0.5, 2: 4.0}
 
 
 def test_the_metrics_are_read():

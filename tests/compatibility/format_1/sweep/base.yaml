@@ -1,0 +1,2 @@
+defaults: [debug]
+total_steps: 128
