@@ -1,4 +1,4 @@
-"""An environment, a model and an algorithm of one's own. docs/architecture.md has the command."""
+"""An environment, a model and an algorithm of one's own. docs/extending.md has the command."""
 
 import gymnasium
 import numpy as np

@@ -6,14 +6,16 @@ import json
 import os
 import re
 import shutil
+import signal
 import sys
 
 import pytest
 import torch
 import yaml
 
+from elasticrl.checkpoint.format import read_checkpoint
 from tests.integration.lab import ROOT, free_address, wait_for
-from tests.manual.reader import PAGES, SMALL, Reader, commands
+from tests.manual.reader import PAGES, SMALL, Reader, blocks, commands
 from tests.shared_data import reference
 from tests.sharing.stand_in_hub import USER, StandInHub
 from tests.slurm import gated
@@ -41,6 +43,10 @@ def record_games(reader, folder):
     reader.shell(f"elasticrl dataset record {folder} {options}").wait()
 
 
+def mean_return(said):
+    return float(re.search(r"Mean return (\S+)", said)[1])
+
+
 def test_every_page_with_commands_has_a_test():
     tested = {page_of(name) for name in globals() if re.fullmatch("test_[a-z]+", name)}
     assert [page.name for page in PAGES if commands(page) and page not in tested] == []
@@ -63,6 +69,107 @@ def test_readme(reader, lab):
     for peer in peers:
         peer.until_said("peers 2")
     assert all("The same command resumes" in peer.stop() for peer in peers)
+    reader.python(0, after="assert 150 < min(returns) <= max(returns) == 200")
+
+
+def test_tutorial(reader, lab):
+    reader.run("python3 -m venv", "--without-pip")
+    assert "Finished" in reader.run("elasticrl train")
+    assert mean_return(reader.run("elasticrl eval")) > 475
+    assert 15 < mean_return(reader.run("elasticrl eval")) < 30
+    assert "Finished" in reader.run("elasticrl train")
+    assert "The step size" in reader.run("elasticrl train")
+    reader.run("elasticrl plot", swaps={".png": ".svg"})
+    figure = (lab.folder / "tutorial.svg").read_text()
+    assert all(f"adam_learning_rate={rate}" in figure for rate in (0.001, 0.008))
+    reader.python(0, after="assert steps > 400")
+
+
+def test_custom(reader, lab):
+    def write_so_far(count):
+        (lab.folder / "room.py").write_text("\n\n".join(blocks(reader.page, "python")[:count]))
+
+    def last_row():
+        (path,) = lab.folder.glob("latest/peers/*/metrics.jsonl")
+        return json.loads(path.read_text().splitlines()[-1])
+
+    (lab.folder / "room.yaml").write_text(*blocks(reader.page, "yaml"))
+    write_so_far(1)
+    reader.run("python -m elasticrl train")
+    assert "global/env/distance" in last_row()
+    assert mean_return(reader.run("python -m elasticrl eval")) == 1
+    write_so_far(2)
+    assert "trains room:Table" in reader.run("python -m elasticrl train")
+    assert "No reward has come" in reader.run("python -m elasticrl train")
+    write_so_far(3)
+    reader.run("python -m elasticrl train")
+    assert {"global/reward/Novelty", "global/surprise"} <= last_row().keys()
+    assert mean_return(reader.run("python -m elasticrl eval")) > 0.9
+    reader.python(3, after="assert run.agent.evaluate(10) == [1.0] * 10")
+
+
+def test_preemptible(reader, lab):
+    savedir = lab.folder / "runs/elasticrl/friday"
+
+    def progress():
+        return read_checkpoint(savedir)["learner_state"]["progress"]
+
+    # So that the peers mostly sleep, and leave the cores to those that are starting.
+    idling = " ".join(gated.settings(lab.folder / "gate", 10**9))
+    (recipe,) = blocks(reader.page, "yaml")
+    (lab.folder / "friday.yaml").write_text(recipe)
+    assert "model: Symbolic" in lab.cli("train", "--config-name", "friday.yaml", "--cfg")
+    (lab.folder / "friday.yaml").write_text(recipe.replace("nethack_small", "debug"))
+
+    alone = reader.start("python -m elasticrl.experiment", idling)
+    alone.until(savedir.joinpath("checkpoint.tar").exists, "a checkpoint")
+    alone.send(signal.SIGINT)
+    alone.wait()
+    first = progress()
+
+    reader.swaps = {"127.0.0.1:4431": (address := free_address())}
+    reader.start("python -m elasticrl.broker", address).until_said("listening")
+    peers = [reader.start("python -m elasticrl.experiment", idling) for _ in range(2)]
+    for peer in peers:
+        peer.until_said("peers 2")
+    leader = int(re.search(r"-(\d+)-[a-z]+-[a-z]+ +leader", reader.run("elasticrl status"))[1])
+    (killed,) = (peer for peer in peers if peer.popen.pid == leader)
+    (survivor,) = set(peers) - {killed}
+    before = len(survivor.output)
+    killed.send(signal.SIGKILL)
+    survivor.until(lambda: "peers 1" in survivor.output[before:], "training alone")
+    assert "Dropped" in survivor.stop()
+    laptop = progress()
+    assert laptop["version"] > first["version"]
+
+    if reason := why_unavailable():
+        reader.unread.clear()
+        pytest.skip(reason)
+    on_loopback = f"--broker-listen=127.0.0.1:0 {idling}"
+    with contextlib.closing(Site(lab, nodes=2)) as site:
+        reader.env |= site.env
+        reader.swaps = {"scavenge": "low"}
+        small = {"-n 8": "-n 2", "--cpus 4 --mem 8G": "--cpus 1"}
+        assert "#SBATCH" in reader.run("elasticrl sbatch", on_loopback, small)
+        submitted = reader.run("elasticrl sbatch", on_loopback, small)
+        array = re.search(r"job array (\d+)", submitted)[1]
+        reader.swaps["1234"] = array
+        until_training(savedir, f"{array}_1", restarts=0)
+        reader.start("elasticrl status").until_said("2 peers")
+        reader.run("elasticrl plot")
+        reader.run("scontrol requeue")
+        added = reader.run("elasticrl sbatch", on_loopback, {"-n 4": "-n 1"})
+        added = re.search(r"job array (\d+)", added)[1]
+        until_training(savedir, f"{array}_1", restarts=1, peers=3)
+        until_training(savedir, f"{added}_0", restarts=0, peers=3)
+        reader.run("scancel")
+        assert site.ending(f"{array}_0") == ("CANCELLED", 0)
+        reader.run("scancel")
+        assert site.ending(f"{array}_1") == ("CANCELLED", 1)
+        assert site.ending(f"{added}_0") == ("CANCELLED", 0)
+    assert progress()["run_id"] == first["run_id"]
+    assert progress()["version"] > laptop["version"]
+    assert "Mean return" in reader.run("elasticrl eval", "-n 1")
 
 
 def test_python(reader):
@@ -175,6 +282,9 @@ def test_monitoring(reader):
 
 def test_recipes(reader):
     assert "'mission' as text" in reader.run("elasticrl train", swaps={"3e5": "1"})
+
+
+def test_results(reader):
     assert "Finished" in reader.run("elasticrl train", "total_steps=1 local_peers=1")
     for _ in range(2):
         assert "Score" in reader.run("elasticrl eval", "env.max_episode_steps=20", {"500": "2"})
@@ -215,23 +325,9 @@ def test_sweeps(reader):
 @pytest.mark.skipif(why_unavailable() is not None, reason=why_unavailable() or "")
 def test_cluster(reader, lab):
     savedir, broker = lab.folder / "runs/elasticrl/friday", lab.broker()
-    idling = " ".join(["-cn debug", *gated.settings(lab.folder / "gate", 10**10)])
-    on_loopback = f"--broker-listen=127.0.0.1:0 {idling}"
     with contextlib.closing(Site(lab, nodes=2)) as site:
         reader.env |= site.env
         reader.swaps = {"scavenge": "low", "login1:4431": broker.address}
-        small = {"-n 8": "-n 2", "--gpus 1 --cpus 10 --mem 32G": "--cpus 1"}
-        submitted = reader.run("elasticrl sbatch", on_loopback, small)
-        array = re.search(r"job array (\d+)", submitted)[1]
-        until_training(savedir, f"{array}_1", restarts=0)
-        reader.start("elasticrl status").until_said("2 peers")
-        reader.run("elasticrl plot")
-        added = reader.run("elasticrl sbatch", on_loopback, {"-n 4 ...": "-n 1"})
-        added = re.search(r"job array (\d+)", added)[1]
-        until_training(savedir, f"{added}_0", restarts=0, peers=3)
-        reader.run("scancel", swaps={"1234_7": f"{array}_1"})
-        reader.run("scancel", added, {"1234": array})
-        assert site.ending(f"{added}_0")[0] == "CANCELLED"
 
         def run_named(name):
             return {"group=friday": f"group={name} -cn debug"}

@@ -8,6 +8,8 @@ import tomllib
 import pytest
 
 from elasticrl import cli
+from elasticrl.config import load_config
+from elasticrl.config.values import key_types
 from elasticrl.stats import STANDARD
 from elasticrl.training.timing import PHASES
 from tests.integration.lab import ROOT
@@ -41,6 +43,17 @@ def test_the_tools_and_extras_that_it_names_exist():
     assert set(",".join(re.findall(r"pip install .\.\[(.*?)]", text)).split(",")) <= set(extras)
     paths = set(re.findall(r"\b(?:tools|examples|tests)/[\w/]+\.\w+", text))
     assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_other_trainers_settings_map_to_keys_that_exist():
+    page = (ROOT / "docs/migrating.md").read_text()
+    ours = re.findall(r"`([^`]+)`", " ".join(re.findall(r"^\| (.*?) \|", page, re.MULTILINE)))
+    keys = key_types(type(load_config()))
+    assert len(ours) > 40
+    assert [setting for setting in ours if setting.partition("=")[0] not in keys] == []
+    for setting in ours:
+        if "=" in setting:
+            load_config("cartpole", None, [setting])  # which refuses an impossible value
 
 
 def test_every_statistic_and_phase_is_explained():
