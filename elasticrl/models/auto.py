@@ -1,6 +1,6 @@
 """`model=auto`: a CNN for each image, an MLP for everything else, and optionally an LSTM."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,6 @@ from elasticrl.models.contract import Model, Policy, State, Tensors
 from elasticrl.models.cores import EpisodicLSTM
 from elasticrl.models.distributions import distribution_for, middle_and_reach
 from elasticrl.models.encoders import Numbers
-from elasticrl.models.fast.mlp import linear_on_arrays, tanh_layers_on_arrays
 from elasticrl.models.fast.native import runs_fast
 from elasticrl.models.fast.paths import FastPath, PlainPath
 from elasticrl.models.images import SmallCNN
@@ -55,24 +54,29 @@ class Trunk(nn.Module):
         self.width = (config.hidden_size if inputs else 0) + sum(
             each.width for _, each in self._images
         )
-        self.reads_only_numbers = all(isinstance(each, Numbers) for each in self.encoders)
+        #: Then heads can be computed together with the MLP.
+        self.is_only_mlp = not self._images
+        self.runs_on_arrays = self.mlp.is_small and all(
+            isinstance(each, Numbers) for each in self.encoders
+        )
 
-    def forward(self, inputs: Tensors, path: PlainPath) -> Tensor:
+    def forward(self, inputs: Tensors, path: PlainPath, heads: Sequence[nn.Linear] = ()) -> Tensor:
+        """If it `is_only_mlp`, this may give the outputs of `heads` instead, side by side."""
         parts = [encoder(inputs[key].flatten(0, 1), path) for key, encoder in self._images]
         if self._others:
             others = [each.forward(inputs[key].flatten(0, 1)) for key, each in self._others]
-            parts.append(self.mlp(_joined(others), fast=isinstance(path, FastPath)))
+            parts.append(self.mlp.forward(_joined(others), path, heads))
         return _joined(parts)
 
-    def on_arrays(self) -> Callable[[Tensors], np.ndarray]:
-        """`forward` for one frame, with the present weights, if `reads_only_numbers`."""
-        mlp = tanh_layers_on_arrays(self.mlp)
+    def on_arrays(self, heads: Sequence[nn.Linear]) -> Callable[[Tensors], np.ndarray]:
+        """`forward` for one frame, with the present weights, if it `runs_on_arrays`."""
+        mlp = self.mlp.frozen(heads)
 
-        def features(inputs: Tensors) -> np.ndarray:
+        def outputs(inputs: Tensors) -> np.ndarray:
             parts = [each.on_array(inputs[key].numpy()[0]) for key, each in self._others]
             return mlp(parts[0] if len(parts) == 1 else np.concatenate(parts, -1))
 
-        return features
+        return outputs
 
 
 class AutoModel(Model):
@@ -108,33 +112,52 @@ class AutoModel(Model):
     def for_acting(self) -> Policy:
         if not runs_fast(self.policy.weight):
             return self.forward  # no layer here depends on the training mode
-        if self.trunk.reads_only_numbers and self.core is None:
+        if self.trunk.runs_on_arrays and self._joins_heads():
             return self._on_arrays()
         return partial(self._run, FastPath(reused=True))
 
     def _run(self, path: PlainPath, inputs: Tensors, state: State) -> tuple[Tensors, State]:
         done = inputs["done"]
         path.begin_frames(done.numel())
-        features = self.trunk.forward(inputs, path)
-        if self.core is not None:
-            features, state = self.core.unroll(features.view(*done.shape, -1), done, state)
-            features = features.flatten(0, 1)
-        logits = self._with_spread(self.policy(features).view(*done.shape, -1))
-        if self.baseline_trunk is not None:
-            features = self.baseline_trunk.forward(inputs, path)
-        return {"policy_logits": logits, "baseline": self.baseline(features).view_as(done)}, state
+        if isinstance(path, FastPath) and self._joins_heads():
+            joined = _joined(
+                [trunk.forward(inputs, path, heads) for trunk, heads in self._towers()]
+            )
+            logits, values = joined.split([self.policy.out_features, 1], 1)
+        else:
+            features = self.trunk.forward(inputs, path)
+            if self.core is not None:
+                features, state = self.core.unroll(features.view(*done.shape, -1), done, state)
+                features = features.flatten(0, 1)
+            logits = self.policy(features)
+            if self.baseline_trunk is not None:
+                features = self.baseline_trunk.forward(inputs, path)
+            values = self.baseline(features)
+        logits = self._with_spread(logits.contiguous().view(*done.shape, -1))
+        return {"policy_logits": logits, "baseline": values.contiguous().view_as(done)}, state
+
+    def _joins_heads(self) -> bool:
+        """A subclass may have put in heads of another kind."""
+        are_linear = type(self.policy) is type(self.baseline) is nn.Linear
+        return are_linear and self.trunk.is_only_mlp and self.core is None
+
+    def _towers(self) -> list[tuple[Trunk, list[nn.Linear]]]:
+        """Each trunk with its heads. The baseline is the last of all their outputs."""
+        if self.baseline_trunk is None:
+            return [(self.trunk, [self.policy, self.baseline])]
+        return [(self.trunk, [self.policy]), (self.baseline_trunk, [self.baseline])]
 
     def _on_arrays(self) -> Policy:
-        trunk = self.trunk.on_arrays()
-        baseline_trunk = self.baseline_trunk.on_arrays() if self.baseline_trunk else None
-        policy, baseline = linear_on_arrays(self.policy), linear_on_arrays(self.baseline)
+        """A call costs less in NumPy than in torch."""
+        towers = [trunk.on_arrays(heads) for trunk, heads in self._towers()]
+        options = self.policy.out_features
 
         @np.errstate(all="ignore")  # as in torch: the learner reports what is not finite
         def act(inputs: Tensors, state: State) -> tuple[Tensors, State]:
-            features = trunk(inputs)
-            logits = self._with_spread(torch.from_numpy(policy(features)[None]))
-            values = baseline(baseline_trunk(inputs) if baseline_trunk else features)
-            return {"policy_logits": logits, "baseline": torch.from_numpy(values.T)}, state
+            outputs = [tower(inputs) for tower in towers]
+            logits = self._with_spread(torch.from_numpy(outputs[0][None, :, :options].copy()))
+            values = torch.from_numpy(outputs[-1][None, :, -1].copy())
+            return {"policy_logits": logits, "baseline": values}, state
 
         return act
 

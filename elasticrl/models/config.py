@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from elasticrl.errors import require_between, require_positive
 from elasticrl.settings import ARCHITECTURE, setting
 
-AUTO_VERSION = 2
+AUTO_VERSION = 3
 
 
 @dataclass
@@ -22,8 +22,9 @@ class ModelConfig:
     hidden_layers: int = 2
     #: Give the baseline its own encoder, so that its large errors do not disturb the policy.
     separate_baseline: bool = False
-    #: Scale all the `auto` model's vector observations by the group's running mean and deviation.
-    #: Those that are not float32, or have wide bounds, are scaled anyway.
+    #: Scale the `auto` model's vectors by the group's running mean and deviation, and take the
+    #: background off its large images. Vectors that are not float32, or have wide bounds, are
+    #: scaled anyway.
     normalize_observations: bool = False
     #: How `auto` reads observations and scales actions. A checkpoint brings its own: 1 is the
     #: first release's way.

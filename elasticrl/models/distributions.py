@@ -13,6 +13,7 @@ from torch import Tensor
 from elasticrl import vtrace
 from elasticrl.envs.actions import action_format, options_of, parts_of, size_of, supported
 from elasticrl.envs.spaces import NO_REAL_BOUND
+from elasticrl.models.fast.native import loops
 
 SMALLEST_FLOAT = torch.finfo(torch.float32).tiny
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -62,6 +63,12 @@ class Categorical(Distribution):
         self.choices = [n]
 
     def sample(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        if logits.is_cpu and not torch.compiler.is_compiling() and loops():
+            rows = logits.float().numpy(force=True).reshape(-1, logits.shape[-1])
+            chosen = np.empty(logits.shape[:-1], np.int64)
+            uniforms = torch.rand(len(rows), generator=generator, dtype=torch.float32)
+            loops().choose(rows, uniforms.numpy(), chosen.reshape(-1))
+            return torch.from_numpy(chosen)
         # The Gumbel-max trick, which unlike multinomial neither reads back nor raises on NaN.
         noise = torch.empty_like(logits, dtype=torch.float32)
         if noise.is_cpu:

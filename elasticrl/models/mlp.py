@@ -1,9 +1,17 @@
 """A tanh MLP."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
-from elasticrl.models.fast.mlp import TanhLayer
+from elasticrl.models.fast.mlp import Perceptron, PerceptronWithGradients
+from elasticrl.models.fast.paths import FastPath, PlainPath
 from elasticrl.models.initial import orthogonal
+
+#: With more in a layer, its weights leave the cache, and oneDNN is the faster.
+MOST_COMPILED_WEIGHTS = 2**16
 
 
 class TanhMlp(nn.ModuleList):
@@ -11,8 +19,22 @@ class TanhMlp(nn.ModuleList):
         super().__init__(
             orthogonal(nn.Linear(width if n else inputs, width)) for n in range(layers)
         )
+        self.is_small = max(inputs, width) * width <= MOST_COMPILED_WEIGHTS
 
-    def forward(self, x: Tensor, fast: bool = False) -> Tensor:
+    def forward(self, x: Tensor, path: PlainPath, heads: Sequence[nn.Linear] = ()) -> Tensor:
+        """The last layer's outputs, or those of `heads` on it, side by side."""
+        if self.is_small and isinstance(path, FastPath):
+            if path.reused:
+                return torch.from_numpy(path.once(self, lambda: self.frozen(heads))(x.numpy()))
+            return PerceptronWithGradients.apply(x, len(self), *self._with(heads))
+        layer: Any
         for layer in self:
-            x = TanhLayer.apply(x, layer.weight, layer.bias) if fast else layer(x).tanh()
-        return x
+            x = path.linear(x, layer.weight, layer.bias).tanh()
+        return torch.cat([head(x) for head in heads], -1) if heads else x
+
+    def frozen(self, heads: Sequence[nn.Linear]) -> Perceptron:
+        """`forward` on arrays, with the present weights."""
+        return Perceptron(self._with(heads), len(self))
+
+    def _with(self, heads: Sequence[nn.Linear]) -> list[Any]:
+        return [each for layer in (*self, *heads) for each in (layer.weight, layer.bias)]

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from elasticrl.models.fast.paths import FastPath, PlainPath
-from elasticrl.models.fast.rows import DistinctRows
 from elasticrl.models.images import channels_first, height_axis
 from elasticrl.models.initial import orthogonal
+from elasticrl.models.normalising import ObservationNormaliser
 
 SMALLEST_SIDE = 36
 #: The first stride. Squares of this side tile the image, and the first kernel covers 2 x 2.
@@ -37,18 +37,26 @@ class NatureCNN(nn.Module):
         self.linear = orthogonal(nn.Linear(self._rest(self.first(blank)).shape[1], self.width))
 
     def forward(self, pixels: Tensor, path: PlainPath) -> Tensor:
-        if self.levels is not None:
+        if self.levels is not None and not isinstance(self.levels, ObservationNormaliser):
             pixels = self.levels(pixels).view(pixels.shape)
         image = channels_first(pixels, self._height)
         if not isinstance(path, FastPath):
-            features = self._rest(self.first(image.float() * self.scale))
+            features = self._rest(self.first(self._values(image) * self.scale))
         elif path.once(self, lambda: is_repetitive(image)):
-            features = self._by_distinct_patches(image, path)
+            return self._by_distinct_patches(image, path)
         else:
             weight = path.once(self.first, lambda: self.first.weight * self.scale)
-            maps = functional.conv2d(_interleaved(image).float(), weight, self.first.bias, CELL)
+            maps = functional.conv2d(
+                self._values(_interleaved(image)), weight, self.first.bias, CELL
+            )
             features = self._rest(maps)
         return path.linear(features, self.linear.weight, self.linear.bias).relu()
+
+    def _values(self, pixels: Tensor) -> Tensor:
+        """A normaliser treats all pixels alike, so it can wait until they have been sorted out."""
+        if isinstance(self.levels, ObservationNormaliser):
+            return self.levels.scaled(pixels)
+        return pixels.float()
 
     def _rest(self, maps: Tensor) -> Tensor:
         maps = self.third(self.second(maps.relu_()).relu_()).relu_()
@@ -56,17 +64,16 @@ class NatureCNN(nn.Module):
 
     def _by_distinct_patches(self, image: Tensor, path: FastPath) -> Tensor:
         """Most of a game's screen is the same from frame to frame, and is computed once."""
-        cells = _cells(image)
-        table, index = path.distinct(self, cells.reshape(-1, cells.shape[-1]), self._cell_values)
-        maps = DistinctRows(table, index.reshape(cells.shape[:-1]))
+        maps = path.cells(self, _words(image), CELL, self._cell_values)
         maps = path.convolve(self.first, maps, self._kernel_over_cells, 1, relu=True)
         for layer in (self.second, self.third):
             kernel = partial(lambda conv: (conv.weight, conv.bias), layer)
             maps = path.convolve(layer, maps, kernel, layer.stride[0], relu=True)
-        return maps.joined()
+        whole = partial(self._kernel_over_map, *maps.index.shape[1:])
+        return path.convolve(self.linear, maps, whole, 1, relu=True).joined()
 
     def _cell_values(self, cells: np.ndarray) -> Tensor:
-        return torch.from_numpy(cells.view(np.uint8)) * self.scale
+        return self._values(torch.from_numpy(cells.view(np.uint8))) * self.scale
 
     def _kernel_over_cells(self) -> tuple[Tensor, Tensor]:
         """The first convolution as one over 2 x 2 cells, whose pixels are the channels."""
@@ -74,22 +81,22 @@ class NatureCNN(nn.Module):
         split = weight.view(len(weight), -1, 2, CELL, 2, CELL)
         return split.permute(0, 1, 3, 5, 2, 4).flatten(1, 3), bias
 
+    def _kernel_over_map(self, height: int, width: int) -> tuple[Tensor, Tensor]:
+        """The linear layer as a convolution that covers the whole map."""
+        weight, bias = self.linear.parameters()
+        return weight.view(len(weight), height, width, -1).permute(0, 3, 1, 2), bias
+
 
 def is_repetitive(image: Tensor) -> bool:
     if image.dtype != torch.uint8 or image.shape[2] % CELL or image.shape[3] % CELL:
         return False
-    cells = _cells(image[:FRAMES_PROBED])
-    cells = cells.reshape(-1, cells.shape[-1])
-    _, index = FastPath().distinct(None, cells, torch.from_numpy)
-    return bool(index.max() < MOST_DISTINCT * len(cells))
+    _, index = FastPath().cells(None, _words(image[:FRAMES_PROBED]), CELL, torch.from_numpy)
+    return bool(index.max() < MOST_DISTINCT * index.size)
 
 
-def _cells(image: Tensor) -> np.ndarray:
-    """int32 `[N, rows, columns, channels * CELL]`: a word holds one line of a cell's pixels."""
-    count, channels, height, width = image.shape
-    words = np.ascontiguousarray(image.numpy()).view(np.int32)
-    split = words.reshape(count, channels, height // CELL, CELL, width // CELL)
-    return split.transpose(0, 2, 4, 1, 3).reshape(count, height // CELL, width // CELL, -1)
+def _words(image: Tensor) -> np.ndarray:
+    """int32 `[N, channels, height, width / CELL]`: a word holds one line of a cell's pixels."""
+    return np.ascontiguousarray(image.numpy()).view(np.int32)
 
 
 def _interleaved(image: Tensor) -> Tensor:

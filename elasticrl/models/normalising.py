@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from elasticrl.devices import upload
-from elasticrl.models.encoders import Numbers
+from elasticrl.models.encoders import Numbers, needs_float64
 from elasticrl.stats import Moments, Statistics
 
 LARGEST_DEVIATIONS = 10.0
@@ -50,7 +50,11 @@ class ObservationNormaliser(Numbers):
         self.register_buffer("limit", limit, persistent=unasked)
 
     def forward(self, values: Tensor) -> Tensor:
-        values = values.reshape(len(values), self.width).to(self.mean.dtype)
+        return self.scaled(values.reshape(len(values), self.width))
+
+    def scaled(self, values: Tensor) -> Tensor:
+        """Of `[..., width]`, or of any shape if it is `pooled`."""
+        values = values.to(self.mean.dtype)
         return ((values - self.mean) * self.scale).float().clamp(-self.limit, self.limit)
 
     def on_array(self, values: np.ndarray) -> np.ndarray:
@@ -102,6 +106,35 @@ class ObservationNormaliser(Numbers):
         """With a floor, unless float64 tells even a small one from rounding."""
         is_real = moments.variance > (1e-12 * max(1.0, abs(moments.mean))) ** 2
         return moments.variance + (0 if is_real and self.mean.dtype == torch.float64 else 1e-8)
+
+
+class BackgroundNormaliser(ObservationNormaliser):
+    """Centres an image on its median pixel, and divides by the mean distance from that.
+
+    A plain background becomes 0, so the few pixels that move are not drowned by it.
+    """
+
+    def __init__(self, key: str, space: spaces.Box) -> None:
+        super().__init__(key, space, precise=needs_float64(space), pooled=True)
+        low = float(space.low.min())
+        span = float(space.high.max()) - low or 1.0
+        self.mean.fill_(low)
+        self.scale.fill_(1 / span)
+        # So that no pixel is ever clipped.
+        self._least_variance = (span / LARGEST_DEVIATIONS) ** 2
+
+    def samples(self, values: Tensor) -> Tensor:
+        """Two for each frame, whose mean and deviation are the wanted ones."""
+        pixels = super().samples(values)
+        middle = pixels.sort(2).values[:, :, pixels.shape[2] // 2, None]
+        distance = (pixels - middle).abs().mean(2, keepdim=True)
+        return torch.cat([middle - distance, middle + distance], 2)
+
+    def usual_range(self, samples: Tensor, statistics: Statistics) -> tuple[Tensor, Tensor]:
+        return self.mean, MOST_COUNTED_DEVIATIONS / self.scale
+
+    def _variance(self, moments: Moments) -> float:
+        return max(moments.variance, self._least_variance)
 
 
 def _runner_up(samples: Tensor) -> Tensor:

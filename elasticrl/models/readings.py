@@ -23,7 +23,7 @@ from elasticrl.models.encoders import (
 )
 from elasticrl.models.images import SmallCNN, sides
 from elasticrl.models.nature import SMALLEST_SIDE, NatureCNN
-from elasticrl.models.normalising import ObservationNormaliser
+from elasticrl.models.normalising import BackgroundNormaliser, ObservationNormaliser
 
 MOST_SYMBOLS = 8192
 MOST_STATES = 2**20
@@ -57,7 +57,7 @@ def reading_of(key: str, space: Space, normalise: bool, version: int) -> Reading
         return _first_reading(key, space, box, normalise)
     side, axes = min(sides(box.shape)), len(box.shape)
     if side >= SMALLEST_SIDE:
-        return _image(key, box)
+        return _image(key, box, normalise and version > 2)
     has_codes = _is_symbolic(box) and not isinstance(space, MultiBinary)
     is_grid = has_codes and _range(box)[1] > 2
     cells = partial(_symbols, key, box, Grid, "cells, each as a symbol and as a level")
@@ -82,7 +82,12 @@ def _first_reading(key: str, space: Space, box: Box, normalise: bool) -> Reading
     return Reading(f"{_count(box)}, unscaled", partial(Numbers, box))
 
 
-def _image(key: str, box: Box) -> Reading:
+def _image(key: str, box: Box, normalise: bool) -> Reading:
+    if normalise and _has_real_bounds(box):
+        return Reading(
+            f"an image of {_size(box)}, less its background",
+            lambda: NatureCNN(box.shape, 1.0, BackgroundNormaliser(key, box)),
+        )
     if _has_real_bounds(box):
         offset, scale = offset_and_scale(box)
         if not offset.any() and scale.min() == scale.max():

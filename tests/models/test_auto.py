@@ -6,11 +6,13 @@ from gymnasium import spaces
 from elasticrl.atari.models import ImpalaResNet
 from elasticrl.envs.text import Words
 from elasticrl.errors import UserError
-from elasticrl.models.auto import AutoModel
+from elasticrl.models.auto import AutoModel, is_outdated
 from elasticrl.models.config import ModelConfig
 from elasticrl.models.fast.native import runs_fast
 from elasticrl.models.nature import is_repetitive
+from elasticrl.models.normalising import normalisers_of
 from elasticrl.models.runner import Runner
+from elasticrl.stats import Statistics
 
 MIXED = spaces.Dict(
     {
@@ -27,6 +29,7 @@ MIXED = spaces.Dict(
         "mission": Words.of(spaces.Text(5)),
     }
 )
+VECTORS = spaces.Dict({key: MIXED[key] for key in ("x.y", "type")})
 ATARI = spaces.Dict(state=spaces.Box(0, 255, (4, 84, 84), np.uint8))
 ACTIONS = spaces.Discrete(18)
 
@@ -47,10 +50,22 @@ def inputs_for(observations):
     return inputs | {"done": done, "reward": torch.randn(3, 2), "prev_action": done.long()}
 
 
-@pytest.mark.parametrize("options", [{}, {"use_lstm": True, "separate_baseline": True}])
-def test_the_fast_path_agrees_with_the_plain_one(options, monkeypatch):
+@pytest.mark.parametrize(
+    ("observations", "options"),
+    [
+        (MIXED, {"normalize_observations": True}),
+        (MIXED, {"use_lstm": True, "separate_baseline": True}),
+        (VECTORS, {}),
+        (VECTORS, {"separate_baseline": True}),
+        (VECTORS, {"hidden_size": 300}),
+    ],
+)
+def test_the_fast_path_agrees_with_the_plain_one(observations, options, monkeypatch):
     torch.manual_seed(0)
-    model, inputs = AutoModel(MIXED, ACTIONS, ModelConfig(**options)), inputs_for(MIXED)
+    model = AutoModel(observations, ACTIONS, ModelConfig(**options))
+    inputs = inputs_for(observations)
+    for normaliser in normalisers_of(model):
+        normaliser.mean += 3
     for layer in model.trunk.mlp:
         torch.nn.init.normal_(layer.bias)
     results = []
@@ -97,6 +112,24 @@ def test_acting_on_arrays_agrees_with_the_plain_model(
     fast = model.for_acting()
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     torch.testing.assert_close(fast(frame, ()), model(frame, ()), atol=1e-5, rtol=1e-4)
+
+
+def test_normalising_takes_the_background_off_an_image_and_clips_nothing():
+    model = AutoModel(ATARI, ACTIONS, ModelConfig(normalize_observations=True))
+    (normaliser,), statistics = normalisers_of(model), Statistics()
+    frames = torch.full((3, 2, 4, 84, 84), 87, dtype=torch.uint8)
+    frames[..., :8, :] = 236
+    for name, samples in normaliser.named(normaliser.samples(frames)).items():
+        statistics.record_many(name, samples.flatten().tolist())
+    normaliser.follow(statistics)
+    levels = normaliser.scaled(torch.tensor([87, 236, 0])).tolist()
+    assert levels == pytest.approx([0, 149 / 25.5, -87 / 25.5])
+
+
+def test_an_earlier_checkpoints_image_is_not_normalised():
+    config = ModelConfig(normalize_observations=True, auto_version=2)
+    assert not list(normalisers_of(model := AutoModel(ATARI, ACTIONS, config)))
+    assert is_outdated(model)
 
 
 def test_compiling_changes_nothing(monkeypatch):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -49,10 +50,30 @@ VECTORISED inline void elu(float* values, size_t count) {
   }
 }
 
-VECTORISED inline void biased_tanh(float* __restrict rows, const float* __restrict bias,
-                                   size_t count, size_t width) {
-  for (size_t n = 0; n < count; ++n, rows += width)
-    for (size_t i = 0; i < width; ++i) rows[i] = tanh(rows[i] + bias[i]);
+VECTORISED inline void relu(float* values, size_t count) {
+  for (size_t i = 0; i < count; ++i) values[i] = values[i] < 0.f ? 0.f : values[i];
+}
+
+VECTORISED inline void tanh_all(float* values, size_t count) {
+  for (size_t i = 0; i < count; ++i) values[i] = tanh(values[i]);
+}
+
+VECTORISED inline void tanh_backward(float* __restrict d, const float* __restrict result,
+                                     size_t count) {
+  for (size_t i = 0; i < count; ++i) d[i] *= 1.f - result[i] * result[i];
+}
+
+// The option under which `uniform`, from 0 to 1, falls when their probabilities lie end to end.
+// One with a logit of -inf is never chosen; if there is no other, or a NaN, the answer is 0.
+inline int64_t choose(const float* logits, size_t count, float uniform, float* weights) {
+  const float largest = *std::max_element(logits, logits + count);
+  double left = 0;
+  for (size_t i = 0; i < count; ++i) left += weights[i] = std::exp(logits[i] - largest);
+  left *= uniform;
+  size_t chosen = 0;
+  for (size_t i = 0; i < count && left >= 0; left -= weights[i++])
+    if (weights[i] > 0) chosen = i;
+  return chosen;
 }
 
 // rows[n] (+)= the sum over j of table[index[n, j]].

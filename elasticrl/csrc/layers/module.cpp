@@ -1,15 +1,22 @@
-// elasticrl._layers: the loops between the matrix products of the models' fast path.
+// elasticrl._layers: the compiled loops of the models' fast path.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
 
 #include <optional>
 #include <stdexcept>
+#include <vector>
 
 #include "arithmetic.h"
+#include "convolution.h"
+#include "perceptron.h"
 #include "window_index.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
+using layers::Convolution;
+using layers::Perceptron;
 using layers::WindowIndex;
 
 namespace {
@@ -53,10 +60,83 @@ void elu(Matrix values) {
   layers::elu(values.data(), values.size());
 }
 
-void biased_tanh(Matrix rows, Array<const float, 1> bias) {
-  require(rows.shape(1) == bias.size(), "shapes do not match");
-  ReleaseIfLong release(rows.size());
-  layers::biased_tanh(rows.data(), bias.data(), rows.shape(0), rows.shape(1));
+void choose(ConstMatrix logits, Array<const float, 1> uniforms, Array<int64_t, 1> chosen) {
+  const size_t count = logits.shape(0), options = logits.shape(1);
+  require(options > 0 && uniforms.size() == count && chosen.size() == count, "shapes do not match");
+  std::vector<float> weights(options);
+  for (size_t n = 0; n < count; ++n)
+    chosen(n) = layers::choose(&logits(n, 0), options, uniforms(n), weights.data());
+}
+
+void append_layer(Perceptron& mlp, ConstMatrix weight, Array<const float, 1> bias, bool tanh) {
+  require(bias.size() == weight.shape(0), "shapes do not match");
+  require(mlp.layers().empty() || mlp.layers().back().outputs == weight.shape(1),
+          "the layer does not fit the one before it");
+  mlp.append(weight.data(), bias.data(), weight.shape(1), weight.shape(0), tanh);
+}
+
+void require_ends(const Perceptron& mlp, const ConstMatrix& x, const ConstMatrix& y) {
+  require(!mlp.layers().empty(), "there are no layers");
+  require_shape(y.shape(0), mlp.layers().front().inputs, x);
+  require_shape(x.shape(0), mlp.layers().back().outputs, y);
+}
+
+void mlp_forward(const Perceptron& mlp, ConstMatrix x, Matrix y, std::optional<Matrix> kept) {
+  require_ends(mlp, x, ConstMatrix(y));
+  if (kept) require_shape(x.shape(0), mlp.kept_width(), *kept);
+  ReleaseIfLong release(x.shape(0) * mlp.kept_width());
+  mlp.forward(x.data(), x.shape(0), y.data(), kept ? kept->data() : nullptr);
+}
+
+void mlp_backward(const Perceptron& mlp, ConstMatrix x, ConstMatrix kept, ConstMatrix d_y,
+                  std::optional<Matrix> d_x, std::vector<Array<float, 1>> d_parameters) {
+  require_ends(mlp, x, d_y);
+  require_shape(x.shape(0), mlp.kept_width(), kept);
+  if (d_x) require_shape(x.shape(0), x.shape(1), *d_x);
+  require(d_parameters.size() == 2 * mlp.layers().size(), "each layer has two gradients");
+  std::vector<float*> targets;
+  for (const Perceptron::Layer& layer : mlp.layers())
+    for (size_t size : {layer.inputs * layer.outputs, layer.outputs}) {
+      require(d_parameters[targets.size()].size() == size, "shapes do not match");
+      targets.push_back(d_parameters[targets.size()].data());
+    }
+  ReleaseIfLong release(kept.size());
+  mlp.backward(x.data(), kept.data(), d_y.data(), x.shape(0), d_x ? d_x->data() : nullptr,
+               targets.data());
+}
+
+void build_convolution(Convolution* place, Array<const float, 3> weight, Array<const float, 1> bias) {
+  require(bias.size() == weight.shape(0), "shapes do not match");
+  require(bias.size() % layers::kPadding == 0, "the outputs must be a multiple of 16");
+  ReleaseIfLong release(weight.size());
+  new (place) Convolution(weight.data(), bias.data(), bias.size(), weight.shape(1), weight.shape(2));
+}
+
+layers::Patches patches_for(const Convolution& layer, const ConstMatrix& table, const Index& index,
+                            const ConstMatrix& y) {
+  require(table.shape(1) == layer.channels && index.shape(1) == layer.taps, "shapes do not match");
+  require_shape(index.shape(0), layer.outputs, y);
+  require_rows_in_table(index, table.shape(0));
+  return {table.data(), index.data(), table.shape(0), index.shape(0)};
+}
+
+void convolve(const Convolution& layer, ConstMatrix table, Index index, Matrix y, bool relu) {
+  const layers::Patches patches = patches_for(layer, table, index, ConstMatrix(y));
+  ReleaseIfLong release(index.size() * layer.outputs);
+  layer.forward(patches, y.data());
+  (relu ? layers::relu : layers::elu)(y.data(), y.size());
+}
+
+void convolve_backward(const Convolution& layer, ConstMatrix table, Index index,
+                       Array<const float, 3> weight, ConstMatrix d_y, std::optional<Matrix> d_table,
+                       Array<float, 3> d_weight) {
+  const layers::Patches patches = patches_for(layer, table, index, d_y);
+  const size_t size = layer.outputs * layer.taps * layer.channels;
+  require(weight.size() == size && d_weight.size() == size, "shapes do not match");
+  if (d_table) require_shape(table.shape(0), table.shape(1), *d_table);
+  ReleaseIfLong release(index.size() * layer.outputs);
+  layer.backward(patches, weight.data(), d_y.data(), d_table ? d_table->data() : nullptr,
+                 d_weight.data());
 }
 
 void gather(Matrix rows, ConstMatrix table, Index index, bool add) {
@@ -131,6 +211,16 @@ void number_windows(WindowIndex& index, Array<const int32_t, 3> grids, size_t st
         *number++ = index.add(&grids(grid, row * stride, column * stride), width);
 }
 
+void number_cells(WindowIndex& index, Array<const int32_t, 4> images, Array<int32_t, 3> numbers) {
+  const size_t planes = images.shape(1), rows = images.shape(2), lines = index.width;
+  require(index.height == planes && lines > 0 && rows % lines == 0, "the cells do not fit");
+  require_shape(images.shape(0), rows / lines, numbers);
+  require(numbers.shape(2) == images.shape(3), "shapes do not match");
+  ReleaseIfLong release(images.size());
+  index.add_cells(images.data(), images.shape(0), planes, rows, images.shape(3), lines,
+                  numbers.data());
+}
+
 void copy_windows(const WindowIndex& index, size_t first, Array<int32_t> windows) {
   require(first < index.size(), "there is no such window");
   require(windows.shape(1) == index.height * index.width, "shapes do not match");
@@ -144,7 +234,7 @@ void copy_windows(const WindowIndex& index, size_t first, Array<int32_t> windows
 // Arrays that are written are `noconvert`, or a mismatched one would be copied and the result lost.
 NB_MODULE(_layers, module) {
   module.def("elu", elu, "values"_a.noconvert());
-  module.def("biased_tanh", biased_tanh, "rows"_a.noconvert(), "bias"_a);
+  module.def("choose", choose, "logits"_a, "uniforms"_a, "chosen"_a.noconvert());
   module.def("gather", gather, "rows"_a.noconvert(), "table"_a, "index"_a, "add"_a);
   module.def("scatter", scatter, "rows"_a, "table"_a.noconvert(), "index"_a);
   module.def("lstm_cell", lstm_cell, "gates"_a.noconvert(), "recurrent"_a, "earlier_cell"_a,
@@ -152,10 +242,23 @@ NB_MODULE(_layers, module) {
   module.def("lstm_cell_backward", lstm_cell_backward, "gates"_a, "earlier_cell"_a, "cell"_a,
              "done"_a, "d_hidden"_a, "d_cell"_a.noconvert(), "d_gates"_a.noconvert());
   module.def("crop", crop, "grids"_a, "corners"_a, "fill"_a, "windows"_a.noconvert());
+  nb::class_<Convolution>(module, "Convolution")
+      .def("__init__", build_convolution, "weight"_a, "bias"_a)
+      .def("forward", convolve, "table"_a, "index"_a, "y"_a.noconvert(), "relu"_a)
+      .def("backward", convolve_backward, "table"_a, "index"_a, "weight"_a, "d_y"_a,
+           "d_table"_a.noconvert().none(), "d_weight"_a.noconvert());
+  nb::class_<Perceptron>(module, "Perceptron")
+      .def(nb::init<>())
+      .def_prop_ro("kept_width", &Perceptron::kept_width)
+      .def("append", append_layer, "weight"_a, "bias"_a, "tanh"_a)
+      .def("forward", mlp_forward, "x"_a, "y"_a.noconvert(), "kept"_a.noconvert().none())
+      .def("backward", mlp_backward, "x"_a, "kept"_a, "d_y"_a, "d_x"_a.noconvert().none(),
+           "d_parameters"_a.noconvert());
   nb::class_<WindowIndex>(module, "WindowIndex")
       .def(nb::init<size_t, size_t>(), "height"_a, "width"_a)
       .def("__len__", &WindowIndex::size)
       .def("number", number_windows, "grids"_a, "stride"_a, "numbers"_a.noconvert())
+      .def("number_cells", number_cells, "images"_a, "numbers"_a.noconvert())
       .def("copy", copy_windows, "first"_a, "windows"_a.noconvert(),
            "Fill `windows` with those from number `first` on, repeating the last as needed.");
 }

@@ -38,6 +38,28 @@ class WindowIndex {
     return id;
   }
 
+  // Numbers the cells of images [count, planes, rows, columns], where a cell is `lines` words, one
+  // above the other, in every plane. Only those that differ from the last image's are looked up.
+  void add_cells(const int32_t* images, size_t count, size_t planes, size_t rows, size_t columns,
+                 size_t lines, int32_t* numbers) {
+    const size_t image_size = planes * rows * columns, cells = rows / lines * columns;
+    std::vector<int32_t> changed(columns), cell(planes * lines);
+    for (size_t n = 0; n < count; ++n, images += image_size) {
+      for (size_t top = 0; top < rows; top += lines) {
+        auto line = [&](size_t i) { return images + (i / lines * rows + top + i % lines) * columns; };
+        std::fill(changed.begin(), changed.end(), n == 0);
+        for (size_t i = 0; n > 0 && i < cell.size(); ++i) {
+          const int32_t *now = line(i), *before = now - image_size;
+          for (size_t c = 0; c < columns; ++c) changed[c] |= now[c] ^ before[c];
+        }
+        for (size_t c = 0; c < columns; ++c, ++numbers) {
+          for (size_t i = 0; changed[c] && i < cell.size(); ++i) cell[i] = line(i)[c];
+          *numbers = changed[c] ? add(cell.data(), width) : *(numbers - cells);
+        }
+      }
+    }
+  }
+
  private:
   static constexpr int32_t kEmpty = -1;
   static constexpr uint64_t kMultiplier = 0x9E3779B97F4A7C15;

@@ -1,57 +1,55 @@
-"""Small layers on a CPU, where torch's tanh and the cost of a call are most of the time."""
+"""A small tanh MLP and its heads as one compiled call, since calls would be most of its time."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from elasticrl.models.fast.dense import SMALL_WEIGHT
 from elasticrl.models.fast.native import loops
 
-ArrayLayer = Callable[[np.ndarray], np.ndarray]
 
+class Perceptron:
+    """Of the present weights, with no gradient.
 
-def tanh_layers_on_arrays(layers: nn.ModuleList) -> ArrayLayer:
-    """With the present weights and no gradient. A call costs less in NumPy than in torch."""
-    hidden = [_arrays_of(layer) for layer in layers]
-    biased_tanh = loops().biased_tanh
+    `parameters` are each layer's weight and bias. The first `hidden` layers end in a tanh. Any
+    others are heads on the last of those, and their outputs lie side by side.
+    """
 
-    def run(x: np.ndarray) -> np.ndarray:
-        for weight, bias in hidden:
-            x = x.dot(weight)
-            biased_tanh(x, bias)
-        return x
+    def __init__(self, parameters: Sequence[Tensor], hidden: int) -> None:
+        arrays = [each.detach().numpy() for each in parameters]
+        if heads := arrays[2 * hidden :]:
+            arrays[2 * hidden :] = np.concatenate(heads[::2]), np.concatenate(heads[1::2])
+        self.shapes = [each.shape for each in arrays]
+        self.compiled = loops().Perceptron()
+        for depth, (weight, bias) in enumerate(zip(arrays[::2], arrays[1::2], strict=True)):
+            self.compiled.append(weight, bias, depth < hidden)
 
-    return run
-
-
-def linear_on_arrays(layer: nn.Linear) -> ArrayLayer:
-    weight, bias = _arrays_of(layer)
-    return lambda x: x.dot(weight) + bias
-
-
-def _arrays_of(layer: Any) -> tuple[np.ndarray, np.ndarray]:
-    """A small weight is quicker to multiply by as a copy. A large one is not worth its memory."""
-    weight = layer.weight.detach().numpy().T
-    return weight.copy() if weight.size < SMALL_WEIGHT else weight, layer.bias.detach().numpy()
-
-
-class TanhLayer(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        y = x.mm(weight.t())
-        loops().biased_tanh(y.numpy(), bias.detach().numpy())
-        ctx.save_for_backward(x, weight, y)
+    def __call__(self, x: np.ndarray, kept: np.ndarray | None = None) -> np.ndarray:
+        y = np.empty((len(x), *self.shapes[-1]), np.float32)
+        self.compiled.forward(x, y, kept)
         return y
+
+
+class PerceptronWithGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, hidden: int, *parameters: Tensor) -> Tensor:
+        ctx.mlp = mlp = Perceptron(parameters, hidden)
+        ctx.head_ends = np.cumsum([0, *map(len, parameters[2 * hidden :: 2])]).tolist()
+        kept = x.new_empty(len(x), mlp.compiled.kept_width)
+        ctx.save_for_backward(x, kept)
+        return torch.from_numpy(mlp(x.detach().numpy(), kept.numpy()))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, y = ctx.saved_tensors
-        d_y = torch.ops.aten.tanh_backward(d_y, y)
-        d_x = d_y.mm(weight) if ctx.needs_input_grad[0] else None
-        d_weight = x.t().mm(d_y).t() if weight.numel() < SMALL_WEIGHT else d_y.t().mm(x)
-        return d_x, d_weight, d_y.sum(0)
+        x, kept = (each.detach().numpy() for each in ctx.saved_tensors)
+        d_x = np.empty(x.shape, np.float32) if ctx.needs_input_grad[0] else None
+        grads = [np.empty(shape, np.float32) for shape in ctx.mlp.shapes]
+        ctx.mlp.compiled.backward(x, kept, d_y.numpy(), d_x, [each.reshape(-1) for each in grads])
+        if heads := [slice(*pair) for pair in pairwise(ctx.head_ends)]:
+            grads[-2:] = [joined[rows] for rows in heads for joined in grads[-2:]]
+        return None if d_x is None else torch.from_numpy(d_x), None, *map(torch.from_numpy, grads)

@@ -1,12 +1,14 @@
 """The two ways to run a model's layers: as ordinary torch modules, or fast on a CPU."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
+from elasticrl.models.fast.convolution import Convolution
 from elasticrl.models.fast.dense import Dense, Product
 from elasticrl.models.fast.rows import DistinctRows, WindowMemo
 
@@ -69,8 +71,14 @@ class FastPath(PlainPath):
         self, key: Hashable, items: np.ndarray, function: Callable[[np.ndarray], Tensor]
     ) -> DistinctRows:
         """`function` of integer rows `[N, K]`, computed once for each distinct one."""
-        table, index = self._memo(key, 1, items.shape[1], 1)(items[:, None], function)
+        table, index = self._memo(key, 1, items.shape[1], 1, rounded=True)(items[:, None], function)
         return DistinctRows(table, index.reshape(-1))
+
+    def cells(
+        self, key: Hashable, words: np.ndarray, lines: int, function: Callable[[np.ndarray], Tensor]
+    ) -> DistinctRows:
+        """`function` of each distinct cell of int32 images: see `WindowMemo.of_cells`."""
+        return self._memo(key, words.shape[1], lines, 1, rounded=False).of_cells(words, function)
 
     def convolve(
         self,
@@ -86,19 +94,9 @@ class FastPath(PlainPath):
         `maps` has an index `[N, H, W]` and a channel to each column of its table. `kernel` gives
         the weight `[out, in, height, width]` and the bias.
         """
-
-        def derive() -> tuple[Dense | Product, int, int]:
-            weight, bias = kernel()
-            _, _, height, width = weight.shape
-            return self.dense(weight.permute(0, 2, 3, 1).flatten(1), bias), height, width
-
-        layer, height, width = self.once(key, derive)
-
-        def activations(patches: np.ndarray) -> Tensor:
-            y = layer(DistinctRows(maps.table, patches).joined(), elu=not relu)
-            return y.relu_() if relu else y
-
-        return self._memo(key, height, width, stride)(maps.index, activations)
+        layer = self.once(key, lambda: Convolution(*kernel(), relu=relu))
+        memo = self._memo(key, layer.height, layer.width, stride, rounded=False)
+        return memo(maps.index, partial(layer, maps.table))
 
     def begin_frames(self, count: int) -> None:
         if self._frames >= REMEMBERED_FRAMES:
@@ -106,9 +104,11 @@ class FastPath(PlainPath):
             self._frames = 0
         self._frames += count
 
-    def _memo(self, key: Hashable, height: int, width: int, stride: int) -> WindowMemo:
+    def _memo(
+        self, key: Hashable, height: int, width: int, stride: int, *, rounded: bool
+    ) -> WindowMemo:
         if key not in self._memos:
-            self._memos[key] = WindowMemo(height, width, stride)
+            self._memos[key] = WindowMemo(height, width, stride, rounded=rounded)
         return self._memos[key]
 
     def _fused(self, layers: nn.Module) -> list[tuple[Callable[..., Tensor], bool]]:

@@ -1,5 +1,6 @@
 """Batches held as a table of distinct rows and an index into it, so repeats are computed once."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -67,8 +68,9 @@ class WindowMemo:
     The first call keeps gradients. Later ones reuse and extend its table, and have none.
     """
 
-    def __init__(self, height: int, width: int, stride: int) -> None:
-        self._window, self._stride = (height, width), stride
+    def __init__(self, height: int, width: int, stride: int, *, rounded: bool = True) -> None:
+        """If `rounded`, the last new window is repeated, so that `function` meets few sizes."""
+        self._window, self._stride, self._rounded = (height, width), stride, rounded
         self._known = loops().WindowIndex(height, width)
         self._table = torch.empty(0)
 
@@ -83,11 +85,26 @@ class WindowMemo:
         numbers = np.empty(shape, np.int32)
         old = len(self._known)
         self._known.number(np.ascontiguousarray(grids, np.int32), stride, numbers)
+        return DistinctRows(self._extended(old, function), numbers)
+
+    def of_cells(self, words: np.ndarray, function: Callable[[np.ndarray], Tensor]) -> DistinctRows:
+        """Images `[N, height, H, W]` to rows indexed `[N, H / width, W]`.
+
+        Here a window is `width` words, one above the other, in each of the `height` planes.
+        """
+        count, _, rows, columns = words.shape
+        numbers = np.empty((count, rows // self._window[1], columns), np.int32)
+        old = len(self._known)
+        self._known.number_cells(words, numbers)
+        return DistinctRows(self._extended(old, function), numbers)
+
+    def _extended(self, old: int, function: Callable[[np.ndarray], Tensor]) -> Tensor:
         if new := len(self._known) - old:
-            windows = np.empty((_rounded_up(new), height * width), np.int32)
+            count = _rounded_up(new) if self._rounded else new
+            windows = np.empty((count, math.prod(self._window)), np.int32)
             self._known.copy(old, windows)
             self._store(old, function(windows))
-        return DistinctRows(self._table, numbers)
+        return self._table
 
     def _store(self, start: int, rows: Tensor) -> None:
         if start == 0:

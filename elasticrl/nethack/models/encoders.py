@@ -168,5 +168,11 @@ def _kernel_over_tiles(layer: nn.Module) -> tuple[Tensor, Tensor]:
 
 def _flattened_mlp(layers: nn.Sequential, maps: DistinctRows, path: FastPath) -> Tensor:
     """`layers` on each map flattened channel first, as torch's convolutions leave it."""
-    by_position = maps.joined().view(len(maps.index), -1, maps.table.shape[1])
-    return path.mlp(layers, by_position.transpose(1, 2).flatten(1))
+    first, shape = layers[0], maps.index.shape[1:]
+
+    def kernel() -> tuple[Tensor, Tensor]:
+        weight, bias = first.parameters()
+        return weight.view(len(weight), -1, *shape), bias
+
+    rest = path.once(layers, lambda: layers[2:])
+    return path.mlp(rest, path.convolve(first, maps, kernel, 1).joined())
