@@ -8,13 +8,16 @@ from contextlib import closing
 import pytest
 
 import elasticrl
+from elasticrl.checkpoint.best import BEST, BestFiles
 from elasticrl.checkpoint.config import CheckpointConfig
 from elasticrl.checkpoint.format import read_checkpoint
+from elasticrl.checkpoint.writer import Writer
 from elasticrl.config import load_config
 from elasticrl.errors import UserError
 from elasticrl.files import as_path
 from elasticrl.nethack.dataset import catalog, index
 from elasticrl.reporting.grid import settings_of
+from elasticrl.slurm import crashes
 from elasticrl.slurm.code import SUBMITTED_CODE, warn_if_changed
 from elasticrl.sweep.plan import read_plan
 from elasticrl.sweep.report import SweepReport
@@ -40,6 +43,15 @@ def test_a_snapshot_that_waits_for_its_evaluation(tmp_path):
     (waiting,) = backlog.waiting("cb334a720cea9b67")
     row = read_checkpoint(waiting.path)["learner_state"]["row"]
     assert waiting.steps == row["global/env_train_steps"] == 64
+
+
+@pytest.mark.parametrize(("score", "kept"), [(16.0, 17.0), (18.0, 18.0)])
+def test_a_best_checkpoints_score_is_the_one_to_beat(tmp_path, score, kept):
+    path, metric = shutil.copy(STORED / "best" / BEST, tmp_path / BEST), "mean_episode_return"
+    row, writer = {f"global/{metric}": score}, Writer()
+    BestFiles(tmp_path, metric).offer(row, lambda: read_checkpoint(path), writer)
+    writer.drain()
+    assert read_checkpoint(path)["learner_state"]["best"] == {metric: kept}
 
 
 def test_a_fork_goes_on_from_its_config(solo):
@@ -94,6 +106,14 @@ def test_the_record_of_a_jobs_code(tmp_path, monkeypatch, caplog):
         warn_if_changed()
     (warning,) = caplog.messages
     assert warning.endswith("sweep/base.yaml.")
+
+
+def test_a_jobs_earlier_crashes_still_count(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setenv("SLURM_CLUSTER_NAME", "site")
+    (folder := tmp_path / "elasticrl/crashes").mkdir(parents=True)
+    shutil.copy(STORED / "slurm/crashes", folder / "site-1234_1")
+    assert crashes._count("1234_1", restarts=5) == 3
 
 
 def test_the_local_folder_of_a_run_that_is_saved_to_a_url(tmp_path):
