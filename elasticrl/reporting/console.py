@@ -2,14 +2,14 @@
 
 import logging
 
-from elasticrl.reporting.sink import Row, Sink
+from elasticrl.reporting.sink import STEPS, Row, Sink
 from elasticrl.reporting.text import duration, number
 
 log = logging.getLogger(__name__)
 
 
 def summary(row: Row, total_steps: int) -> str:
-    steps, rate = row["global/env_train_steps"], row["global/SPS"]
+    steps, rate = row[STEPS], row["global/SPS"]
     parts = [f"{steps:,} steps ({steps / total_steps:.1%})", f"{rate:,.0f} steps/s"]
     if (mean_return := row["global/mean_episode_return"]) is not None:
         parts.append(f"return {mean_return:.4g}")

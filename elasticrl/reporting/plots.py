@@ -15,7 +15,6 @@ from elasticrl.reporting.history import RATE, NoRows
 from elasticrl.reporting.metrics import choose_keys, spellings
 from elasticrl.reporting.sink import HEADLINES
 from elasticrl.reporting.text import compact, printable
-from elasticrl.reporting.traces import MOST_POINTS as MOST_POINTS
 from elasticrl.reporting.traces import DrawnRun, Trace, band_of, read_run
 
 if TYPE_CHECKING:

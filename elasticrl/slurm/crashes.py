@@ -12,7 +12,7 @@ from pathlib import Path
 from elasticrl.errors import UserError
 from elasticrl.signals import LEAVE_SIGNALS, dying_with_this_process
 from elasticrl.slurm import client
-from elasticrl.slurm.job import Job, own_job_id
+from elasticrl.slurm.job import Job, own_job_id, own_restarts
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def _wait_for(child: int) -> tuple[int, bool]:
 
 
 def _requeue(job_id: str, status: int) -> None:
-    job, restarts = Job.look_up(job_id), int(os.environ.get("SLURM_RESTART_COUNT", "0"))
+    job, restarts = Job.look_up(job_id), own_restarts()
     if not (job.requeueable and job.is_running and job.restarts == restarts):
         return
     how = f"with status {status}" if status > 0 else f"of signal {-status}"

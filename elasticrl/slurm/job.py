@@ -22,6 +22,11 @@ def own_job_id(environment: Mapping[str, str] = os.environ) -> str | None:
     return environment.get("SLURM_JOB_ID")
 
 
+def own_restarts() -> int:
+    """How often the job had been requeued when this process began."""
+    return int(os.environ.get("SLURM_RESTART_COUNT", "0"))
+
+
 @dataclass(frozen=True)
 class Job:
     state: str = "RUNNING"

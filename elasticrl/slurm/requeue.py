@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 from elasticrl.signals import StopRequest, ignore_leave_signals
 from elasticrl.slurm import client
-from elasticrl.slurm.job import Job, own_job_id
+from elasticrl.slurm.job import Job, own_job_id, own_restarts
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class _Stay:
 
     def __init__(self, job_id: str, stop: StopRequest) -> None:
         self._job_id, self._stop = job_id, stop
-        self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", "0"))
+        self._restarts = own_restarts()
         self._over = threading.Event()
         self._requeueing = threading.Lock()
         self._is_requeueable = self._is_requeued = False

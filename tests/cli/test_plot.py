@@ -3,7 +3,8 @@ import sys
 import pytest
 
 from elasticrl.cli import main
-from elasticrl.reporting.plots import MOST_POINTS, plot_runs
+from elasticrl.reporting.plots import plot_runs
+from elasticrl.reporting.traces import MOST_POINTS
 from tests.reporting.rows import life, write_run
 
 pytest.importorskip("matplotlib")
