@@ -52,6 +52,13 @@ class ActorCritic(Algorithm):
     def observe(self, frame: Frame) -> None:
         self._queue.add(self.addons.watch(frame))
 
+    def takes_whole_unrolls(self) -> bool:
+        """Whether `observe_unrolls` may stand in for `observe`."""
+        return type(self).observe is ActorCritic.observe and not self.addons.are_watching
+
+    def observe_unrolls(self, unrolls: Unrolls) -> None:
+        self._queue.add_whole(unrolls)
+
     def discard(self, batch: Batch) -> None:
         self.addons.clear_non_finite_memory()
 

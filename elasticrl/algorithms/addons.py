@@ -98,6 +98,7 @@ class Addons(nn.ModuleList):
             name: PerEnvironment(addon.initial_state, num_envs)
             for name, addon in self._overriding("watch").items()
         }
+        self.are_watching = bool(self._memories)
         self._rewarding = self._overriding("rewards")
         self.have_losses = bool(self._overriding("losses"))
         self._logged_keys: tuple[str, ...] = ()

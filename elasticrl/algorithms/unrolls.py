@@ -1,5 +1,6 @@
 """Cuts the actor's frames into unrolls, and those into the learner's batches."""
 
+from collections import deque
 from collections.abc import Callable
 from operator import itemgetter
 from typing import NamedTuple
@@ -126,8 +127,10 @@ class _Cutter:
     """From frames to batches of unrolls. `finish` sees each group of unrolls as it ends."""
 
     def __init__(self, length: int, batch_size: int, num_envs: int, device: torch.device) -> None:
-        self.batches = Batcher(batch_size, device, dim=1)
-        self._length, self._num_envs = length, num_envs
+        self.batches: deque[Unrolls] = deque()
+        self._batcher = Batcher(batch_size, device, dim=1)
+        self._unbatched = 0
+        self._length, self._batch_size, self._num_envs = length, batch_size, num_envs
         self._lanes: dict[int | None, _InStep | _OutOfStep] = {}
 
     def add(self, frame: Frame, finish: Callable[[Unrolls], None] = lambda _: None) -> None:
@@ -140,7 +143,16 @@ class _Cutter:
             )
         if (finished := self._lanes[lane].add(frame)) is not None:
             finish(finished)
-            self.batches.cat(finished)
+            self.add_whole(finished)
+
+    def add_whole(self, unrolls: Unrolls) -> None:
+        if not self._unbatched and unrolls.env_ids.shape[1] == self._batch_size:
+            self.batches.append(unrolls)  # so their observations have been copied only once
+            return
+        self._batcher.cat(unrolls)
+        self._unbatched = (self._unbatched + unrolls.env_ids.shape[1]) % self._batch_size
+        while not self._batcher.empty():
+            self.batches.append(self._batcher.get())
 
 
 class UnrollQueue:
@@ -172,12 +184,19 @@ class UnrollQueue:
             }
             self._flags.add(frame._replace(data=flags, state=()))
 
+    def add_whole(self, unrolls: Unrolls) -> None:
+        """Finished `unrolls` on the CPU, which are the queue's from now on."""
+        self._add_discounted_returns(unrolls)
+        self._cutter.add_whole(unrolls)
+
     def empty(self) -> bool:
-        return self._cutter.batches.empty()
+        return not self._cutter.batches
 
     def get(self) -> Unrolls:
-        unrolls: Unrolls = self._cutter.batches.get()
-        for key, values in self._flags.batches.get().frames.items() if self._flags else ():
+        if self.empty():
+            raise RuntimeError("No batch is finished: check empty() before get()")
+        unrolls = self._cutter.batches.popleft()
+        for key, values in self._flags.batches.popleft().frames.items() if self._flags else ():
             with_host_copy(unrolls.frames[key], values)
         return unrolls
 

@@ -1,6 +1,6 @@
 """`model=auto`: a CNN for each image, an MLP for everything else, and optionally an LSTM."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from elasticrl.models.arrays import ArrayModel, Tower
 from elasticrl.models.config import AUTO_VERSION, ModelConfig
 from elasticrl.models.contract import Model, Policy, State, Tensors
 from elasticrl.models.cores import EpisodicLSTM
@@ -68,15 +69,10 @@ class Trunk(nn.Module):
             parts.append(self.mlp.forward(_joined(others), path, heads))
         return _joined(parts)
 
-    def on_arrays(self, heads: Sequence[nn.Linear]) -> Callable[[Tensors], np.ndarray]:
-        """`forward` for one frame, with the present weights, if it `runs_on_arrays`."""
-        mlp = self.mlp.frozen(heads)
-
-        def outputs(inputs: Tensors) -> np.ndarray:
-            parts = [each.on_array(inputs[key].numpy()[0]) for key, each in self._others]
-            return mlp(parts[0] if len(parts) == 1 else np.concatenate(parts, -1))
-
-        return outputs
+    def tower(self, heads: list[np.ndarray]) -> Tower:
+        """With its present weights and those of `heads`, if it `runs_on_arrays`."""
+        scalings = {key: encoder.scaling() for key, encoder in self._others}
+        return Tower(scalings, self.mlp.arrays() + heads, len(self.mlp))
 
 
 class AutoModel(Model):
@@ -112,9 +108,31 @@ class AutoModel(Model):
     def for_acting(self) -> Policy:
         if not runs_fast(self.policy.weight):
             return self.forward  # no layer here depends on the training mode
-        if self.trunk.runs_on_arrays and self._joins_heads():
-            return self._on_arrays()
+        if on_arrays := self.on_arrays():
+            return partial(_act_on_arrays, on_arrays, tuple(self.trunk.readings))
         return partial(self._run, FastPath(reused=True))
+
+    @torch.no_grad()
+    def on_arrays(self) -> ArrayModel | None:
+        """With the present weights, if it is a small MLP of numbers that runs fast."""
+        if not (
+            runs_fast(self.policy.weight) and self.trunk.runs_on_arrays and self._joins_heads()
+        ):
+            return None
+        # The spread is outputs that have only a bias, and scaling actions is scaling their layer.
+        bias = self._with_spread(self.policy.bias)
+        weight = nn.functional.pad(self.policy.weight, (0, 0, 0, len(bias) - len(self.policy.bias)))
+        if self.scaling is not None:
+            weight *= self.scaling.gain[:, None]
+        policy, baseline = (
+            [each.detach().numpy() for each in head]
+            for head in ((weight, bias), self.baseline.parameters())
+        )
+        if self.baseline_trunk is None:
+            return ArrayModel([self.trunk.tower(policy + baseline)], len(bias))
+        return ArrayModel(
+            [self.trunk.tower(policy), self.baseline_trunk.tower(baseline)], len(bias)
+        )
 
     def _run(self, path: PlainPath, inputs: Tensors, state: State) -> tuple[Tensors, State]:
         done = inputs["done"]
@@ -147,25 +165,20 @@ class AutoModel(Model):
             return [(self.trunk, [self.policy, self.baseline])]
         return [(self.trunk, [self.policy]), (self.baseline_trunk, [self.baseline])]
 
-    def _on_arrays(self) -> Policy:
-        """A call costs less in NumPy than in torch."""
-        towers = [trunk.on_arrays(heads) for trunk, heads in self._towers()]
-        options = self.policy.out_features
-
-        @np.errstate(all="ignore")  # as in torch: the learner reports what is not finite
-        def act(inputs: Tensors, state: State) -> tuple[Tensors, State]:
-            outputs = [tower(inputs) for tower in towers]
-            logits = self._with_spread(torch.from_numpy(outputs[0][None, :, :options].copy()))
-            values = torch.from_numpy(outputs[-1][None, :, -1].copy())
-            return {"policy_logits": logits, "baseline": values}, state
-
-        return act
-
     def _with_spread(self, logits: Tensor) -> Tensor:
         if self.log_std is None:
             return logits
         logits = torch.cat([logits, self.log_std.expand(*logits.shape[:-1], -1)], -1)
         return logits if self.scaling is None else self.scaling(logits)
+
+
+@np.errstate(all="ignore")  # as in torch: the learner reports what is not finite
+def _act_on_arrays(
+    model: ArrayModel, keys: Sequence[str], inputs: Tensors, state: State
+) -> tuple[Tensors, State]:
+    outputs = model({key: inputs[key].numpy()[0] for key in keys})
+    logits, values = (torch.from_numpy(each[None].copy()) for each in outputs)
+    return {"policy_logits": logits, "baseline": values}, state
 
 
 class ActionScaling(nn.Module):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from elasticrl.errors import UserError
+from elasticrl.models.arrays import Scaling
 
 SYMBOL_WIDTH = 8
 GRID_SYMBOL_WIDTH = 4
@@ -25,8 +26,9 @@ class Numbers(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         return values.reshape(len(values), self.width).float()
 
-    def on_array(self, values: np.ndarray) -> np.ndarray:
-        return values.reshape(len(values), self.width).astype(np.float32, copy=False)
+    def scaling(self) -> Scaling | None:
+        """What `forward` does to flat values."""
+        return None
 
 
 class Bounded(Numbers):
@@ -44,9 +46,8 @@ class Bounded(Numbers):
     def forward(self, values: Tensor) -> Tensor:
         return ((values.reshape(len(values), self.width) - self.offset) * self.scale).float()
 
-    def on_array(self, values: np.ndarray) -> np.ndarray:
-        shifted = values.reshape(len(values), self.width) - self.offset.numpy()
-        return (shifted * self.scale.numpy()).astype(np.float32, copy=False)
+    def scaling(self) -> Scaling:
+        return Scaling(self.offset.numpy(), self.scale.numpy(), np.array(np.inf, np.float32))
 
 
 def offset_and_scale(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from elasticrl.models.fast.mlp import Perceptron, PerceptronWithGradients
+from elasticrl.models.arrays import Perceptron
+from elasticrl.models.fast.mlp import PerceptronWithGradients
 from elasticrl.models.fast.paths import FastPath, PlainPath
 from elasticrl.models.initial import orthogonal
 
@@ -25,16 +27,17 @@ class TanhMlp(nn.ModuleList):
         """The last layer's outputs, or those of `heads` on it, side by side."""
         if self.is_small and isinstance(path, FastPath):
             if path.reused:
-                return torch.from_numpy(path.once(self, lambda: self.frozen(heads))(x.numpy()))
+                mlp = path.once(self, lambda: Perceptron(self.arrays(heads), len(self)))
+                return torch.from_numpy(mlp(x.numpy()))
             return PerceptronWithGradients.apply(x, len(self), *self._with(heads))
         layer: Any
         for layer in self:
             x = path.linear(x, layer.weight, layer.bias).tanh()
         return torch.cat([head(x) for head in heads], -1) if heads else x
 
-    def frozen(self, heads: Sequence[nn.Linear]) -> Perceptron:
-        """`forward` on arrays, with the present weights."""
-        return Perceptron(self._with(heads), len(self))
+    def arrays(self, heads: Sequence[nn.Linear] = ()) -> list[np.ndarray]:
+        """Each layer's weight and bias, and then each head's."""
+        return [each.detach().numpy() for each in self._with(heads)]
 
     def _with(self, heads: Sequence[nn.Linear]) -> list[Any]:
         return [each for layer in (*self, *heads) for each in (layer.weight, layer.bias)]

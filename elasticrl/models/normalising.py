@@ -8,6 +8,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from elasticrl.devices import upload
+from elasticrl.models.arrays import Scaling
 from elasticrl.models.encoders import Numbers, needs_float64
 from elasticrl.stats import Moments, Statistics
 
@@ -57,11 +58,8 @@ class ObservationNormaliser(Numbers):
         values = values.to(self.mean.dtype)
         return ((values - self.mean) * self.scale).float().clamp(-self.limit, self.limit)
 
-    def on_array(self, values: np.ndarray) -> np.ndarray:
-        mean, limit = self.mean.numpy(), float(self.limit)
-        values = values.reshape(len(values), self.width).astype(mean.dtype, copy=False)
-        scaled = ((values - mean) * self.scale.numpy()).astype(np.float32, copy=False)
-        return np.minimum(np.maximum(scaled, -limit), limit)
+    def scaling(self) -> Scaling:
+        return Scaling(self.mean.numpy(), self.scale.numpy(), self.limit.numpy())
 
     def samples(self, values: Tensor) -> Tensor:
         """`[T, B, ...]` as `[T, B, samples, means]`."""

@@ -1,6 +1,7 @@
 """Steps the environments with the current policy, and hands each frame to the algorithm."""
 
 import logging
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -24,6 +25,7 @@ from elasticrl.training.timing import Stopwatch
 log = logging.getLogger(__name__)
 
 LONGEST_WAIT_SECONDS = 0.1
+LONGEST_BURST_SECONDS = 0.005
 
 
 class Actor:
@@ -59,13 +61,18 @@ class Actor:
         self._tally = EpisodeTally(self._has_teams, runner.actions)
         self._version = -1, self._no_final_value
 
-    def step(self, version: int) -> bool:
+    def step(self, version: int, wants_more: Callable[[], bool] = lambda: False) -> bool:
         """One step in one batch of environments, with the weights that have this version.
 
+        Steps that are quicker than the caller's own loop go on for a moment, while it `wants_more`.
         False if the environments are slow to answer, so that the caller can see to other things.
         """
-        with self.stream.apart():
-            return self.step_apart(version)
+        deadline = time.perf_counter() + LONGEST_BURST_SECONDS
+        with self.stream.apart(), torch.no_grad(), self.stream.entered():
+            while self._step(version):
+                if time.perf_counter() > deadline or not wants_more():
+                    return True
+        return False
 
     def step_apart(self, version: int) -> bool:
         """`step`, for another thread, while the main one is within `stream.apart()`."""

@@ -43,6 +43,7 @@ from elasticrl.training.monitor import Monitor
 from elasticrl.training.peer import Peer
 from elasticrl.training.symptoms import Symptoms
 from elasticrl.training.tenancy import Tenancy
+from elasticrl.training.unroll_actor import UnrollActor, require_whole_unrolls
 
 log = logging.getLogger(__name__)
 
@@ -120,6 +121,8 @@ def _prepare(
     stack.enter_context(logging_to(FileHandler(directory.localdir), config.log_fmt))
     warn_if_changed()
     assembly = assemble(config, resumed, device)
+    if config.whole_unrolls:
+        require_whole_unrolls(assembly)
     directory.link_latest()
     peer = _make_peer(stack, assembly, directory, tenancy, stop, sinks)
     peer.accumulator.set_provisional(tenancy.provisional_seconds)
@@ -222,8 +225,11 @@ def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
         runner.replay_acting()
 
     stack.enter_context(closing(algorithm)).start([learner_seed])
-    actor = None
-    if algorithm.needs_environments:
+    actor: Actor | UnrollActor | None = None
+    if config.whole_unrolls:
+        actor = UnrollActor(assembly, plan.workers, env_seed)
+        stack.callback(actor.close)
+    elif algorithm.needs_environments:
         pool = EnvPool(
             partial(Swarming, task.create_env) if config.swarm_states else task.create_env,
             plan.workers,

@@ -15,6 +15,7 @@ from elasticrl.models.contract import Tensors
 from elasticrl.stats import Statistics
 from elasticrl.training.actor import Actor
 from elasticrl.training.timing import Stopwatch
+from elasticrl.training.unroll_actor import UnrollActor
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class Learner:
         self,
         algorithm: Algorithm,
         accumulator: Accumulator,
-        actor: Actor | None,
+        actor: Actor | UnrollActor | None,
         stopwatch: Stopwatch,
         *,
         overlap_acting: bool,
@@ -42,7 +43,7 @@ class Learner:
         self._non_finite_in_a_row = 0
         self._acting_thread = (
             ThreadPoolExecutor(1, "actor", _prepare_thread, (actor.device,))
-            if overlap_acting and actor
+            if overlap_acting and isinstance(actor, Actor)
             else None
         )
 
@@ -75,7 +76,7 @@ class Learner:
 
     def _backward_while_acting(self, batch: Batch) -> list[Tensors] | None:
         """A fixed number of steps, all taken before the weights change: no clock shapes the run."""
-        if self._acting_thread is None or self._actor is None:
+        if self._acting_thread is None or not isinstance(self._actor, Actor):
             return self._backward(batch)
         version = self._accumulator.model_version()
         with self._actor.stream.apart():

@@ -20,6 +20,7 @@ from elasticrl.training.resources import MemorySweeper
 from elasticrl.training.symptoms import Symptoms
 from elasticrl.training.tenancy import Tenancy
 from elasticrl.training.timing import Stopwatch
+from elasticrl.training.unroll_actor import UnrollActor
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,9 @@ class Peer:
             self.accumulator.wait(IDLE_SECONDS)
         return False
 
-    def train(self, actor: Actor | None, learner: Learner, symptoms: Symptoms) -> None:
+    def train(
+        self, actor: Actor | UnrollActor | None, learner: Learner, symptoms: Symptoms
+    ) -> None:
         accumulator, algorithm = self.accumulator, self.replica.algorithm
         self.stopwatch.skip()
         self.monitor.begin([self.stopwatch, *([actor.stopwatch] if actor else [])])
@@ -85,7 +88,7 @@ class Peer:
                     self.monitor.record_local(delta)
             elif actor and accumulator.connected() and algorithm.wants_experience():
                 self.stopwatch.lap("reducing")
-                actor.step(accumulator.model_version())
+                actor.step(accumulator.model_version(), self._would_act_again)
                 self.stopwatch.skip()
             else:
                 accumulator.wait(IDLE_SECONDS)
@@ -122,6 +125,10 @@ class Peer:
             self.backlog.publish(self.checkpointer.writer)
         self.checkpointer.writer.drain()
         return has_written and should_save
+
+    def _would_act_again(self) -> bool:
+        algorithm = self.replica.algorithm
+        return algorithm.wants_experience() and not algorithm.has_batch()
 
     def _has_own_disk(self) -> bool:
         """Then it keeps a copy, so that losing the leader's disk loses no run."""

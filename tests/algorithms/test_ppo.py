@@ -35,7 +35,7 @@ def test_the_loss_and_its_gradient_match_stable_baselines3(name, micro_batch_siz
     ):
         algorithm, model = replica.algorithm, replica.runner.model
         collect(actor, algorithm)
-        rollout = algorithm._queue._cutter.batches._finished[0].frames
+        rollout = algorithm._queue._cutter.batches[0].frames
         theirs = sb3.PPO(
             "MlpPolicy",
             sb3.common.env_util.make_vec_env(

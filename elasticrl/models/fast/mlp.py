@@ -1,6 +1,5 @@
 """A small tanh MLP and its heads as one compiled call, since calls would be most of its time."""
 
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -9,35 +8,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from elasticrl.models.fast.native import loops
-
-
-class Perceptron:
-    """Of the present weights, with no gradient.
-
-    `parameters` are each layer's weight and bias. The first `hidden` layers end in a tanh. Any
-    others are heads on the last of those, and their outputs lie side by side.
-    """
-
-    def __init__(self, parameters: Sequence[Tensor], hidden: int) -> None:
-        arrays = [each.detach().numpy() for each in parameters]
-        if heads := arrays[2 * hidden :]:
-            arrays[2 * hidden :] = np.concatenate(heads[::2]), np.concatenate(heads[1::2])
-        self.shapes = [each.shape for each in arrays]
-        self.compiled = loops().Perceptron()
-        for depth, (weight, bias) in enumerate(zip(arrays[::2], arrays[1::2], strict=True)):
-            self.compiled.append(weight, bias, depth < hidden)
-
-    def __call__(self, x: np.ndarray, kept: np.ndarray | None = None) -> np.ndarray:
-        y = np.empty((len(x), *self.shapes[-1]), np.float32)
-        self.compiled.forward(x, y, kept)
-        return y
+from elasticrl.models.arrays import Perceptron
 
 
 class PerceptronWithGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, hidden: int, *parameters: Tensor) -> Tensor:
-        ctx.mlp = mlp = Perceptron(parameters, hidden)
+        ctx.mlp = mlp = Perceptron([each.detach().numpy() for each in parameters], hidden)
         ctx.head_ends = np.cumsum([0, *map(len, parameters[2 * hidden :: 2])]).tolist()
         kept = x.new_empty(len(x), mlp.compiled.kept_width)
         ctx.save_for_backward(x, kept)
