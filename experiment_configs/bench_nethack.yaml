@@ -1,4 +1,4 @@
-# Benchmark W3: the NetHack Challenge, CDGPT5 with 6M parameters, and 1,024 samples a step.
+# A benchmark: the NetHack Challenge, CDGPT5 with 6M parameters, and 1,024 samples a step.
 env:
   name: challenge
 model: CDGPT5

@@ -1,4 +1,4 @@
-# Benchmark W4: 32 games of Pong, the Nature CNN, and 1,024 samples a step. Needs the atari extra.
+# A benchmark: 32 games of Pong, the Nature CNN, and 1,024 samples a step. Needs the atari extra.
 env:
   name: ALE/Pong-v5
 model: auto

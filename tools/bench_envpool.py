@@ -75,10 +75,13 @@ def plain_loop(create_env, size):
             env.close()
 
 
-def vector_loop(create_env, size):
-    env = create_env(size)
-    env.reset(seed=0)
-    for actions in random_actions(env.single_action_space, size):
+def vector_loop(create_env, size, count=1):
+    envs = [create_env(size) for _ in range(count)]
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed * size)
+    for env, actions in zip(
+        itertools.cycle(envs), random_actions(envs[0].single_action_space, size), strict=False
+    ):
         env.step(actions)
         yield size
 
@@ -205,7 +208,7 @@ def nethack(rounds, seconds):
 def pong(rounds, seconds):
     create_env = atari_factory(EnvConfig("ALE/Pong-v5"))
     ours = pooled(create_env, CORES, 8 * CORES, 2, vectorized=True)
-    bare = bare_on_each_core(partial(vector_loop, create_env, 8))
+    bare = bare_on_each_core(partial(vector_loop, create_env, 8, count=2))
     compare("Pong, against a bare loop on each core", ours, bare, "0.90", rounds, seconds)
 
 

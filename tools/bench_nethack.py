@@ -18,6 +18,8 @@ from pathlib import Path
 
 from nle import nethack
 from rivals import report
+from rivals.rehearsal import KeyLogger
+from rivals.workloads import AGENT
 
 from elasticrl.cli import main as command
 from elasticrl.cluster import Broker
@@ -27,7 +29,6 @@ from elasticrl.nethack.environment import nethack_factory
 from elasticrl.nethack.game import NetHackEnv
 
 RECIPE = "nethack_small"
-AGENT = Path(__file__).resolve().parents[1] / "agents" / RECIPE
 TARGET = 0.6
 MOST_STRAYED = 0.05
 
@@ -40,17 +41,6 @@ class Played:
     #: The keys of each step.
     steps: list[bytes] = field(default_factory=list)
     last_turn: int = 0
-
-
-class KeyLogger:
-    """Stands in for NLE's lowest layer, and notes each key."""
-
-    def __init__(self, game):
-        self.keys, self.done, self._step = bytearray(), game.done, game.step
-
-    def step(self, key):
-        self.keys.append(key)
-        self._step(key)
 
 
 def train(core: int, settings: list[str]) -> tuple[float, list[list[Played]]]:

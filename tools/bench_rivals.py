@@ -11,9 +11,9 @@ import json
 import sys
 from pathlib import Path
 
-from rivals import contest, install, ours, report
+from rivals import contest, install, ours, rehearsal, report
 from rivals.job import Job
-from rivals.workloads import OURS, OURS_VECTORIZED, RIVALS, WORKLOADS
+from rivals.workloads import AGENT, FORMER_NAMES, OURS, RIVALS, USUAL, WORKLOADS
 
 from elasticrl.cli import exit_status_of
 from elasticrl.errors import UserError
@@ -28,10 +28,14 @@ def job_change(text: str) -> tuple[str, object]:
     return key, json.loads(value)
 
 
+def workload_name(text: str) -> str:
+    return FORMER_NAMES.get(text, text)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add, trainers = parser.add_argument, (OURS, OURS_VECTORIZED, *RIVALS)
-    add("--workloads", nargs="+", choices=WORKLOADS, default=["W3", "W2", "W4", "W1"])
+    add, trainers = parser.add_argument, (OURS, *RIVALS)
+    add("--workloads", nargs="+", choices=WORKLOADS, default=USUAL, type=workload_name)
     add("--trainers", nargs="+", choices=trainers, default=trainers)
     add("--repeats", type=int, default=3)
     add("--seconds", type=float, help="of each rate's window (default: the workload's own)")
@@ -39,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
         "--allocators",
         choices=("auto", "both", "tuned", "stock"),
         default="auto",
-        help="auto is tuned, and one stock run each where the allocator matters (W3, W4)",
+        help="auto is tuned, and one stock run each where the allocator matters (large models)",
     )
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of our config")
     add(
@@ -65,6 +69,9 @@ def main(args: argparse.Namespace) -> int:
         raise UserError("None of those trainers runs any of those workloads.")
     rivals = [each for each in RIVALS if any(entry.trainer == each for entry in planned)]
     pythons = {rival: install.install(rival, args.cache.absolute()) for rival in rivals}
+    if "nethack-trained" in args.workloads and not rehearsal.GAMES.exists():
+        print("Recording the shipped agent's games", file=sys.stderr)
+        rehearsal.record(AGENT)
     if args.install_only:
         return 0
     for name in args.workloads:

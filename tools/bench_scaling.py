@@ -33,7 +33,7 @@ def measure(
 ) -> dict:
     """One run, with a peer pinned to each of `cores`, or else with one peer on all of them."""
     work = ours.work_of(config, overrides)
-    overrides = [*ours.for_a_rate(work), *overrides]
+    overrides = [*ours.FOR_A_RATE, *overrides]
     broker = []
     if len(cores) > 1:
         with socket.create_server(("127.0.0.1", 0)) as probe:

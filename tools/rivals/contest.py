@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 
 from . import job, ours
 from .measure import STOCK_ALLOCATOR, TUNED_ALLOCATOR, BenchmarkError, Command, Trial
-from .workloads import RIVALS, WORKLOADS
+from .progress import Goal
+from .workloads import OURS, RIVALS, WORKLOADS
 
-TIMEOUT = 90.0
-TIME_TO_SOLVE = 40.0
-
-VECTORIZED = ("env.vectorized=true", "num_actor_cpus=0")
+TIMEOUT = 120.0
 
 
 class Entry(NamedTuple):
@@ -32,7 +30,7 @@ def entries(workloads: Sequence[str], trainers: Collection[str], allocators: str
         workload = WORKLOADS[name]
         both = allocators == "both" or (allocators == "auto" and workload.allocator_matters)
         kinds = ("tuned", "stock") if both else ("stock" if allocators == "stock" else "tuned",)
-        able = [each for each in (*workload.targets, *workload.rivals) if each in trainers]
+        able = [each for each in (OURS, *workload.rivals) if each in trainers]
         planned += [Entry(name, trainer, kind) for kind in kinds for trainer in able]
     return planned
 
@@ -53,7 +51,7 @@ def play(schedule: Iterable[Entry], run_one: Callable[[Entry, dict], dict]) -> I
         workload, key = WORKLOADS[entry.workload], (entry.workload, entry.trainer)
         choices = kept.get(key) or workload.rivals.get(entry.trainer, [{}])
         records = [run_one(entry, choice) for choice in choices]
-        sign = -1 if workload.seconds is None else 1
+        sign = -1 if workload.is_timed else 1
         merits = [-math.inf if "error" in each else sign * each["value"] for each in records]
         best = merits.index(max(merits))
         kept[key] = [choices[best]]
@@ -70,7 +68,8 @@ def run(
 ) -> dict:
     """One run's record. `python` is the rival's. A failure is recorded, as `error`."""
     workload = WORKLOADS[entry.workload]
-    work = ours.work_of(workload.config, overrides)
+    overrides = [*workload.overrides, *overrides]
+    work, peers = ours.work_of(workload.config, overrides), 1
     tuned = entry.allocator == "tuned"
     if entry.trainer in RIVALS:
         work = replace(work, **rival_changes)
@@ -80,18 +79,18 @@ def run(
         metrics = job.METRICS
         settings: Any = {key: value for key, value in asdict(work).items() if key != "flags"}
     else:
-        settings = ours.for_a_rate(work) if workload.seconds else ["log_interval=0.05"]
-        settings += [*(VECTORIZED if entry.trainer.endswith("vectorized") else ()), *overrides]
-        command = ours.peer(workload.config, settings)
+        settings = [*(["log_interval=0.05"] if workload.is_timed else ours.FOR_A_RATE), *overrides]
+        peers = ours.peers_of(work.flags)
+        command = (ours.peer if peers == 1 else ours.local_peers)(workload.config, settings)
         command.variables = {} if tuned else STOCK_ALLOCATOR
-        metrics = ours.METRICS
+        metrics = ours.METRICS if peers == 1 else ours.GROUP_METRICS
 
     with tempfile.TemporaryDirectory() as folder, Trial([command], Path(folder), metrics) as trial:
         try:
-            if workload.seconds is None:
-                result = trial.time_to_solve(TIME_TO_SOLVE)
+            if isinstance(workload.measure, Goal):
+                result = trial.time_to_solve(workload.measure)
             else:
-                result = trial.rate(work.cycle, seconds or workload.seconds, TIMEOUT)
+                result = trial.rate(work.cycle, seconds or workload.measure, TIMEOUT, peers)
         except BenchmarkError as error:
             print(f"{' '.join(entry)} failed. {error}", file=sys.stderr)
             result = {"error": str(error)}

@@ -12,6 +12,9 @@ import numpy as np
 
 from .job import Job
 
+SCREEN = ("tty_chars", "tty_colors", "tty_cursor")
+SYMBOLS = ("crop", "directions", "status", "words", "inventory", "action_mask")
+
 
 class Ordinary:
     """One Python environment in each slot."""
@@ -43,18 +46,20 @@ class Ordinary:
 
 
 class NetHack(Ordinary):
-    """Our NetHack task: the arrays that CDGPT5 reads, and the previous action."""
-
-    KEYS = ("tty_chars", "tty_colors", "tty_cursor")
+    """Our NetHack task: the arrays that the model reads, and the previous action."""
 
     def __init__(self, job: Job, count: int) -> None:
+        from elasticrl.envs.wrappers import find_wrapper
         from elasticrl.nethack.environment import nethack_factory
 
         env, config = job.flags["env"], SimpleNamespace(**job.flags)
         create = nethack_factory(job.env, config, env["max_episode_steps"], env["kwargs"])
         self.envs = [create() for _ in range(count)]
+        for name in env["wrappers"]:
+            self.envs = list(map(find_wrapper(name), self.envs))
         self.action_space = self.envs[0].action_space
-        spaces = {key: self.envs[0].observation_space[key] for key in self.KEYS}
+        self._keys = SYMBOLS if job.is_symbolic else SCREEN
+        spaces = {key: _as_box(self.envs[0].observation_space[key]) for key in self._keys}
         previous = gym.spaces.Box(0, int(self.action_space.n), (1,), np.uint8)
         self.observation_space = gym.spaces.Dict(spaces | {"prev_action": previous})
         self._previous = np.zeros((count, 1), np.uint8)
@@ -64,8 +69,14 @@ class NetHack(Ordinary):
         return super().step(actions)
 
     def _stack(self, observations: Any) -> Any:
-        stacked = {key: np.array([each[key] for each in observations]) for key in self.KEYS}
+        stacked = {key: np.array([each[key] for each in observations]) for key in self._keys}
         return stacked | {"prev_action": self._previous.copy()}
+
+
+def _as_box(space: gym.Space) -> gym.spaces.Box:
+    if isinstance(space, gym.spaces.Box):
+        return space
+    return gym.spaces.Box(0, np.iinfo(space.dtype).max, space.shape, space.dtype)
 
 
 class Atari:
@@ -123,3 +134,13 @@ class Returns:
         returns = self._running[done].tolist()
         self._running[done] = 0
         return returns
+
+
+def scale_pixels(model: Any, job: Job) -> None:
+    """For the rivals that have no such setting, and whose images are divided by 255."""
+    from torch import nn
+
+    first = next(each for each in model.modules() if isinstance(each, nn.Conv2d))
+    gain, shift = 255 / job.pixel_scale, job.pixel_mean / job.pixel_scale
+    if (gain, shift) != (1, 0):
+        first.register_forward_pre_hook(lambda _, images: images[0].mul_(gain).sub_(shift))

@@ -39,13 +39,29 @@ PINS = {
 }
 PUFFERLIB = "pufferlib==3.0.0"
 
-BUILD_KERNEL = """
-from setuptools import setup
+#: Its advantage kernel, and its cart-pole.
+BUILD_EXTENSIONS = """
+import numpy
+from setuptools import Extension, setup
 from torch.utils.cpp_extension import BuildExtension, CppExtension
-source = "pufferlib/extensions/pufferlib.cpp"
-kernel = CppExtension("pufferlib._C", [source], extra_compile_args=["-O3", "-g0"])
+source, flags = "pufferlib/extensions/pufferlib.cpp", ["-O3", "-g0"]
+kernel = CppExtension("pufferlib._C", [source], extra_compile_args=flags)
 setup(name="kernel", packages=[], ext_modules=[kernel], cmdclass={"build_ext": BuildExtension})
+name = "pufferlib.ocean.cartpole.binding"
+game = Extension(
+    name, [name.replace(".", "/") + ".c"], [numpy.get_include()], extra_compile_args=flags
+)
+setup(name="game", packages=[], ext_modules=[game])
 """
+#: Stands in for raylib, with which the cart-pole only draws.
+NO_DRAWING = "typedef struct { int r, g, b, a; } Color;\n" + "".join(
+    f"#define {name}(...) 0\n"
+    for name in (
+        *("InitWindow", "SetTargetFPS", "CloseWindow", "IsKeyDown", "IsKeyPressed"),
+        *("ToggleFullscreen", "BeginDrawing", "EndDrawing", "ClearBackground"),
+        *("DrawLine", "DrawLineEx", "DrawRectangle", "DrawText"),
+    )
+)
 
 
 def release(rival: str) -> str:
@@ -56,7 +72,10 @@ def install(rival: str, cache: Path) -> Path:
     """The rival's Python. An environment is kept for as long as its pins and our torch stay."""
     home = cache / rival
     python, stamp = home / "bin/python", home / "installed.txt"
-    wanted = "\n".join([release(rival), *PINS[rival], sys.prefix, metadata.version("torch")])
+    built = BUILD_EXTENSIONS if rival == "pufferlib" else ""
+    wanted = "\n".join(
+        [release(rival), *PINS[rival], sys.prefix, metadata.version("torch") + built]
+    )
     if stamp.exists() and stamp.read_text() == wanted:
         return python
     print(f"Installing {release(rival)} into {home}", file=sys.stderr)
@@ -67,7 +86,7 @@ def install(rival: str, cache: Path) -> Path:
     shared = (f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
     (packages / "shared.pth").write_text("".join(shared))
     if unpacked:
-        _run([python, "-c", BUILD_KERNEL, "build_ext", "--inplace"], cwd=packages)
+        _run([python, "-c", BUILD_EXTENSIONS, "build_ext", "--inplace"], cwd=packages)
         _run([python, "-m", "compileall", "-ql", unpacked])
     find_torch = "from importlib.util import find_spec; print(find_spec('torch').origin)"
     if _run([python, "-c", find_torch]) != _run([sys.executable, "-c", find_torch]):
@@ -93,7 +112,11 @@ def _unpack_pufferlib(python: Path, packages: Path) -> Path:
         if not found:
             raise BenchmarkError(f"pip did not unpack {PUFFERLIB}:\n{result.stderr[-2000:]}")
         games = shutil.ignore_patterns("ocean", "resources")
-        return shutil.copytree(found[0].parent, packages / "pufferlib", ignore=games)
+        copy = shutil.copytree(found[0].parent, packages / "pufferlib", ignore=games)
+        shutil.copytree(found[0].parent / "ocean/cartpole", copy / "ocean/cartpole")
+        shutil.copy(found[0].parent / "ocean/env_binding.h", copy / "ocean")
+        (copy / "ocean/cartpole/raylib.h").write_text(NO_DRAWING)
+        return copy
 
 
 def _pip(python: Path, *arguments: str) -> list[str]:

@@ -10,7 +10,7 @@ METRICS = "metrics.jsonl"
 
 @dataclass(frozen=True)
 class Job:
-    # The work. But for W1, it is read from our own config.
+    # The work. But for solving CartPole, it is read from our own config.
     env: str
     envs: int
     unroll: int
@@ -28,6 +28,13 @@ class Job:
     gae_lambda: float = 0.95
     clip: float = 0.2
     entropy: float = 0.003
+    #: Steps until the learning rate is 0.
+    annealed_over: int = 10**10
+    #: Of the gradient's norm. None is the rival's own.
+    gradient_limit: float | None = None
+    #: Pixels are `(value - pixel_mean) / pixel_scale`.
+    pixel_mean: float = 0.0
+    pixel_scale: float = 255.0
 
     # How the rival uses the machine.
     #: Threads for the learner's arithmetic.
@@ -38,6 +45,8 @@ class Job:
     env_threads: int = 1
     #: No rival offers this: it turns their convolutions' weights channels-last, as ours are.
     channels_last: bool = False
+    #: PufferLib's own cart-pole, in place of Gymnasium's.
+    in_c: bool = False
 
     @property
     def is_atari(self) -> bool:
@@ -45,7 +54,11 @@ class Job:
 
     @property
     def is_nethack(self) -> bool:
-        return self.flags.get("model") == "CDGPT5"
+        return self.flags.get("model") in ("CDGPT5", "Symbolic")
+
+    @property
+    def is_symbolic(self) -> bool:
+        return self.flags.get("model") == "Symbolic"
 
     @property
     def cycle(self) -> int:

@@ -16,7 +16,7 @@ import psutil
 
 from elasticrl.errors import RunError
 
-from .progress import STEPS, Follower, solved_row, steady_window
+from .progress import STEPS, Follower, Goal, solved_row, steady_window
 
 Found = TypeVar("Found")
 
@@ -110,9 +110,9 @@ class Trial:
             "parameters": rows[-1].get("parameters") or self._logged_parameters(),
         }
 
-    def time_to_solve(self, timeout: float) -> dict:
+    def time_to_solve(self, goal: Goal) -> dict:
         """Seconds from launch; infinite if the trainer finishes or runs out of time unsolved."""
-        row = self._wait_for(solved_row, timeout)
+        row = self._wait_for(lambda rows: solved_row(rows, goal), goal.seconds)
         if row is None:
             return {"value": float("inf")}
         return {

@@ -14,7 +14,13 @@ STEPS = "global/env_train_steps"
 EPISODES = "global/episodes_done"
 MEAN_RETURN = "global/mean_episode_return"
 
-SOLVED_RETURN, SOLVED_EPISODES = 475, 100
+
+class Goal(NamedTuple):
+    """A mean `score` over so many `episodes`, to be reached within `seconds`."""
+
+    score: float
+    episodes: int
+    seconds: float
 
 
 class Window(NamedTuple):
@@ -52,8 +58,8 @@ def steady_window(rows: Sequence[dict], cycle: int, seconds: float) -> Window | 
     return None
 
 
-def solved_row(rows: Sequence[dict]) -> dict | None:
-    """The first row at which the fewest latest rows that hold 100 episodes have a mean of 475."""
+def solved_row(rows: Sequence[dict], goal: Goal) -> dict | None:
+    """The first row at which the fewest latest rows that hold enough episodes have the score."""
     intervals: list[tuple[float, float]] = []
     counted = 0
     for row in rows:
@@ -64,8 +70,8 @@ def solved_row(rows: Sequence[dict]) -> dict | None:
         episodes = total = 0.0
         for count, mean in reversed(intervals):
             episodes, total = episodes + count, total + count * mean
-            if episodes >= SOLVED_EPISODES:
-                if total / episodes >= SOLVED_RETURN:
+            if episodes >= goal.episodes:
+                if total / episodes >= goal.score:
                     return row
                 break
     return None

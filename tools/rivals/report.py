@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from statistics import median
 
-from .workloads import RIVALS, WORKLOADS
+from .workloads import OURS, RIVALS, WORKLOADS
 
 
 def hardware() -> str:
@@ -45,7 +45,7 @@ def comparison(runs: Sequence[dict]) -> str:
     rows, leads = [], []
     for name in dict.fromkeys(run["workload"] for run in runs):
         workload, own = WORKLOADS[name], [run for run in runs if run["workload"] == name]
-        is_time = workload.seconds is None
+        is_time = workload.is_timed
         groups = defaultdict(list)
         for run in own:
             groups[run["trainer"], run["allocator"]].append(run)
@@ -59,8 +59,8 @@ def comparison(runs: Sequence[dict]) -> str:
                 lead = medians[best] / medians[key] if is_time else medians[key] / medians[best]
             ratio = "" if math.isnan(lead) else f"{lead:.2f}"
             rows.append([name, *key, *_summary(group, is_time), ratio])
-            if ratio and key[0] in workload.targets and key[1] == "tuned":
-                target = workload.targets[key[0]]
+            if ratio and key == (OURS, "tuned"):
+                target = workload.target
                 leads.append(
                     f"- {name} ({workload.title}): {key[0]} is {ratio} times as fast as {best[0]}"
                     f" ({best[1]} allocator). Target {target:g}: {verdict(lead >= target)}."

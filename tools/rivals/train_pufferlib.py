@@ -16,7 +16,7 @@ from pufferlib.pufferl import PuffeRL
 from pufferlib.pytorch import layer_init
 from torch import nn
 
-from .games import Returns, make_games
+from .games import Returns, make_games, scale_pixels
 from .job import METRICS, Job
 from .progress import Recorder
 
@@ -80,7 +80,8 @@ def settings(job: Job) -> dict:
         "device": "cpu",
         "optimizer": "adam",
         "use_rnn": False,
-        "total_timesteps": 10**10,
+        "total_timesteps": job.annealed_over,
+        "max_grad_norm": job.gradient_limit or defaults["max_grad_norm"],
         "checkpoint_interval": 10**10,
         "batch_size": job.cycle,
         "bptt_horizon": job.unroll,
@@ -105,10 +106,15 @@ def main(job: Job) -> None:
     if job.workers:
         halves = {"num_envs": job.workers, "num_workers": job.workers, "batch_size": "auto"}
         games = pufferlib.vector.make(partial(Games, job), backend="Multiprocessing", **halves)
+    elif job.in_c:
+        from pufferlib.ocean.cartpole.cartpole import Cartpole
+
+        games = Cartpole(job.envs, report_interval=job.unroll)
     else:
         games = Games(job)
     if job.is_atari:
         policy = pufferlib.models.Convolutional(games, framestack=4, flat_size=64 * 7 * 7)
+        scale_pixels(policy, job)
     else:
         policy = MLP(games, job)
     policy.forward_eval = policy.forward
@@ -116,7 +122,7 @@ def main(job: Job) -> None:
         policy.to(memory_format=torch.channels_last)
     trainer = Trainer(settings(job), games, policy)
     recorder = Recorder(Path(METRICS), trainer.model_size)
-    while True:
+    while trainer.global_step < job.annealed_over:
         returns = trainer.evaluate().pop("returns", [])
         trainer.train()
         recorder.record(trainer.global_step, returns)

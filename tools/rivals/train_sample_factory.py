@@ -17,6 +17,8 @@ from sample_factory.model.actor_critic import default_make_actor_critic_func
 from sample_factory.model.encoder import Encoder
 from sample_factory.train import make_runner
 
+import elasticrl
+
 from .games import make_games
 from .job import METRICS, Job
 from .progress import Recorder
@@ -61,15 +63,11 @@ class NetHackEncoder(Encoder):
         from elasticrl.nethack.models.base import EncodingModel
 
         super().__init__(cfg)
-        config = SimpleNamespace(**job.flags | {"plain_model": True})
-        actions = gym.spaces.Discrete(int(observations["prev_action"].high[0]))
-        self.model = EncodingModel(observations, actions, config)
+        self.model = EncodingModel(observations, *_actions_and_config(job, observations))
         self._path = PlainPath()
 
     def forward(self, observations: dict) -> torch.Tensor:
-        inputs = {key: value[None] for key, value in observations.items()}
-        inputs["done"] = inputs["prev_action"][..., 0]  # only its shape is read
-        return self.model.features(inputs, self._path)[0]
+        return self.model.features(_as_frames(observations), self._path)[0]
 
     def get_out_size(self) -> int:
         return self.model.feature_width
@@ -78,8 +76,56 @@ class NetHackEncoder(Encoder):
         return torch.int8 if name == "tty_colors" else torch.uint8
 
 
+class SymbolicEncoder(Encoder):
+    """All of the plain Symbolic model. Its features are the masked logits, and the baseline."""
+
+    def __init__(self, job: Job, cfg, observations: gym.spaces.Dict) -> None:
+        from elasticrl.nethack.compact.layout import compact_spaces
+        from elasticrl.nethack.models.symbolic import Symbolic
+
+        super().__init__(cfg)
+        self.model = Symbolic(compact_spaces(), *_actions_and_config(job, observations))
+
+    def forward(self, observations: dict) -> torch.Tensor:
+        inputs = _as_frames(observations)
+        outputs, _ = self.model(inputs | {"prev_action": inputs["prev_action"][..., 0]}, ())
+        logits = outputs["policy_logits"][0].masked_fill(observations["action_mask"] == 0, -1e4)
+        return torch.cat([logits, outputs["baseline"].t()], 1)
+
+    def get_out_size(self) -> int:
+        return self.model.policy.out_features + 1
+
+    def type_for_input_tensor(self, name: str) -> torch.dtype:
+        return torch.int16
+
+
+class Columns(torch.nn.Module):
+    def __init__(self, columns: slice) -> None:
+        super().__init__()
+        self._columns = columns
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return features[:, self._columns]
+
+
+def _actions_and_config(job: Job, observations: gym.spaces.Dict) -> tuple:
+    config = SimpleNamespace(**job.flags | {"plain_model": True})
+    config.env = SimpleNamespace(**config.env)
+    return gym.spaces.Discrete(int(observations["prev_action"].high[0])), config
+
+
+def _as_frames(observations: dict) -> dict:
+    inputs = {key: value[None] for key, value in observations.items()}
+    return inputs | {"done": inputs["prev_action"][..., 0]}  # only its shape is read
+
+
 def make_model(job: Job, *arguments: object) -> torch.nn.Module:
     model = default_make_actor_critic_func(*arguments)
+    if job.is_symbolic:
+        model.action_parameterization.distribution_linear = Columns(slice(-1))
+        model.critic_linear = Columns(slice(-1, None))
+        trained = elasticrl.load_model(job.flags["warmstart_from_path"])
+        model.encoder.model.load_state_dict(trained.state_dict())
     if job.channels_last:
         model.to(memory_format=torch.channels_last)
     if not multiprocessing.current_process().name.startswith("inference"):
@@ -104,7 +150,9 @@ class Progress(AlgoObserver):
 
 def env_name(job: Job) -> str:
     """It caches an environment's spaces and size under this name."""
-    identity = repr((job.env, job.flags.get("env"), job.envs // max(job.workers, 1)))
+    identity = repr(
+        (job.env, job.flags.get("env"), job.is_symbolic, job.envs // max(job.workers, 1))
+    )
     return f"games-{zlib.crc32(identity.encode())}"
 
 
@@ -134,15 +182,18 @@ def settings(job: Job) -> dict:
         "value_bootstrap": True,
         "normalize_input": False,
         "actor_critic_share_weights": not job.separate_baseline,
-        "use_rnn": job.is_nethack,
+        "use_rnn": job.is_nethack and not job.is_symbolic,
+        "train_for_env_steps": job.annealed_over,
         "save_best_after": 10**10,
     }
+    if job.gradient_limit:
+        chosen["max_grad_norm"] = job.gradient_limit
     if job.is_nethack:
         # Orthogonal weights take it seconds to draw, and change nothing that is measured.
         return chosen | {"rnn_type": "lstm", "policy_initialization": "torch_default"}
     if job.is_atari:
         nature = {"encoder_conv_architecture": "convnet_atari", "nonlinearity": "relu"}
-        return chosen | nature | {"obs_scale": 255}
+        return chosen | nature | {"obs_scale": job.pixel_scale, "obs_subtract_mean": job.pixel_mean}
     return chosen | {"nonlinearity": "tanh"}
 
 
@@ -150,11 +201,14 @@ def main(job: Job) -> None:
     register_env(env_name(job), partial(Games, job))
     global_model_factory().register_actor_critic_factory(partial(make_model, job))
     if job.is_nethack:
-        global_model_factory().register_encoder_factory(partial(NetHackEncoder, job))
+        encoder = SymbolicEncoder if job.is_symbolic else NetHackEncoder
+        global_model_factory().register_encoder_factory(partial(encoder, job))
     words = [f"--{key}={value}" for key, value in settings(job).items()]
     words += ["--encoder_mlp_layers", *map(str, job.hidden)]
     parser, _ = parse_sf_args(words)
-    _, runner = make_runner(parse_full_cfg(parser, words))
+    cfg = parse_full_cfg(parser, words)
+    cfg.lr_schedule = "linear_decay"  # which its learner has, and its parser does not offer
+    _, runner = make_runner(cfg)
     progress = Progress(job.cycle)
     runner.register_observer(progress)
     runner.register_episodic_stats_handler(progress.on_episodes)

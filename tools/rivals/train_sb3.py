@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
-from .games import Returns, make_games
+from .games import Returns, make_games, scale_pixels
 from .job import METRICS, Job
 from .progress import Recorder
 
@@ -83,7 +83,8 @@ def main(job: Job) -> None:
         n_steps=job.cycle // job.envs,
         batch_size=job.batch,
         n_epochs=job.epochs,
-        learning_rate=job.learning_rate,
+        learning_rate=lambda left: job.learning_rate * left,
+        max_grad_norm=job.gradient_limit or 0.5,
         gamma=job.discount,
         gae_lambda=job.gae_lambda,
         clip_range=job.clip,
@@ -91,10 +92,12 @@ def main(job: Job) -> None:
         policy_kwargs=network(job) | {"optimizer_kwargs": {"eps": 1e-5, "fused": True}},
         device="cpu",
     )
+    if job.is_atari:
+        scale_pixels(model.policy, job)
     if job.channels_last:
         model.policy.to(memory_format=torch.channels_last)
     recorder = Recorder(Path(METRICS), sum(each.numel() for each in model.policy.parameters()))
-    model.learn(10**10, callback=Progress(games, recorder), log_interval=None)
+    model.learn(job.annealed_over, callback=Progress(games, recorder), log_interval=None)
 
 
 if __name__ == "__main__":
