@@ -1,5 +1,5 @@
 # A small agent that learns NetHack on a CPU. docs/nethack.md explains the options, and
-# docs/recipes.md has what it reaches.
+# docs/results.md has what it reaches.
 env:
   name: score
   kwargs:

@@ -5,11 +5,12 @@ env:
     protocol: classic
 model: auto
 algorithm: ppo
-total_steps: 2e6
-log_interval: 30
+normalize_observations: true  # without the background, it learns several times sooner
+total_steps: 4e5
+log_interval: 10
 checkpoint_interval: 60
 
-num_actor_cpus: 0
+num_actor_cpus: all
 num_actor_batches: 1
 actor_batch_size: 16
 batch_size: 2

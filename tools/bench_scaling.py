@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median, stdev
 
 from rivals import ours, report
 from rivals.measure import Command, Trial
@@ -20,7 +20,7 @@ from elasticrl.cli import exit_status_of
 from elasticrl.errors import UserError
 
 NETHACK = "bench_nethack"
-TWO_PEERS_TARGET = 1.8
+TWO_PEERS_TARGET = 1.85
 MEMORY_TARGET_GB = 1.2
 FACTOR = 10
 #: How far a single short run may stray from its bound before that counts.
@@ -29,26 +29,37 @@ TIMEOUT = 150.0
 
 
 def measure(
-    label: str, config: str, overrides: Sequence[str], seconds: float, cores: Sequence[int] = ()
+    label: str,
+    config: str,
+    overrides: Sequence[str],
+    seconds: float,
+    cores: Sequence[int] = (),
+    *,
+    apart: bool = False,
 ) -> dict:
-    """One run, with a peer pinned to each of `cores`, or else with one peer on all of them."""
+    """One run, with a peer pinned to each of `cores`, or else with one peer on all of them.
+
+    Peers that are `apart` each have a run of their own, and the first one's rate counts for each.
+    """
     work = ours.work_of(config, overrides)
     overrides = [*ours.FOR_A_RATE, *overrides]
-    broker = []
-    if len(cores) > 1:
+    broker, group_size = [], 1 if apart else max(len(cores), 1)
+    if group_size > 1:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         broker = [Command([sys.executable, "-m", "elasticrl.broker", address])]
-        overrides += [f"connect={address}", f"min_peers={len(cores)}"]
+        overrides += [f"connect={address}", f"min_peers={group_size}"]
     peers = [ours.peer(config, overrides)]
-    peers += [ours.peer(config, overrides, f"on-core-{core}") for core in cores[1:]]
+    for name in (f"on-core-{core}" for core in cores[1:]):
+        peers.append(ours.peer(config, [*overrides, *([f"savedir={name}"] * apart)], name))
     for peer, core in zip(peers, cores, strict=False):
         peer.cores = [core]
     with (
         tempfile.TemporaryDirectory() as folder,
         Trial(broker + peers, Path(folder), ours.METRICS) as trial,
     ):
-        result = trial.rate(work.cycle, seconds, TIMEOUT, len(peers))
+        result = trial.rate(work.cycle, seconds, TIMEOUT, group_size)
+    result["value"] *= len(peers) / group_size
     print(f"{config}, {label}: {result['value']:,.0f} steps/s", file=sys.stderr)
     return {"label": label, "config": config, "overrides": overrides, **result}
 
@@ -57,21 +68,30 @@ def compare_peers(args: argparse.Namespace, runs: list[dict]) -> str:
     cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2:
         raise UserError("Two peers need two cores. Leave `peers` out of --parts.")
-    cases = [("one peer, one core", cores[:1]), ("two peers, a core each", cores)]
-    for repeat in range(args.repeats):
-        for label, pinned in reversed(cases) if repeat % 2 else cases:
-            runs.append(measure(label, NETHACK, args.set, args.seconds, pinned))
-    rates = {label: [run["value"] for run in runs if run["label"] == label] for label, _ in cases}
-    rows = [
-        [label, f"{median(each):,.0f}", f"{min(each):,.0f} to {max(each):,.0f}", str(len(each))]
-        for label, each in rates.items()
+    # Two cores that share a cache, or are one core's two threads, give no run twice the speed.
+    cases = [
+        ("one peer, one core", cores[:1], False),
+        ("two peers, a core each", cores, False),
+        ("two runs of one peer, a core each", cores, True),
     ]
-    one, two = map(median, rates.values())
+    for repeat in range(args.repeats):
+        for label, pinned, apart in reversed(cases) if repeat % 2 else cases:
+            runs.append(measure(label, NETHACK, args.set, args.seconds, pinned, apart=apart))
+    rates = {label: [run["value"] for run in runs if run["label"] == label] for label, *_ in cases}
+    one, two, _ = rates.values()
+    rows = [[label, f"{median(each):,.0f}", mean_ratio(each, one)] for label, each in rates.items()]
+    is_met = fmean(b / a for a, b in zip(one, two, strict=True)) >= TWO_PEERS_TARGET
     return (
-        report.table([NETHACK, "Median steps/s", "Range", "Runs"], rows)
-        + f"\n\nTwo peers are {two / one:.2f} times as fast. Target {TWO_PEERS_TARGET}: "
-        + f"{report.verdict(two / one >= TWO_PEERS_TARGET)}."
+        report.table([NETHACK, "Median steps/s", "Over the same round's one peer"], rows)
+        + f"\n\nTarget {TWO_PEERS_TARGET}, over {len(one)} rounds: {report.verdict(is_met)}."
     )
+
+
+def mean_ratio(rates: Sequence[float], bases: Sequence[float]) -> str:
+    """With its standard error."""
+    ratios = [rate / base for rate, base in zip(rates, bases, strict=True)]
+    error = stdev(ratios) / math.sqrt(len(ratios)) if len(ratios) > 1 else math.nan
+    return f"{fmean(ratios):.2f} ± {error:.2f}"
 
 
 def enlargements(config: str, overrides: Sequence[str]) -> dict[str, str]:
@@ -116,7 +136,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--parts", nargs="+", choices=parts, default=parts)
-    add("--repeats", type=int, default=3, help="of the comparison of peers")
+    add("--repeats", type=int, default=8, help="of the comparison of peers")
     add("--seconds", type=float, default=12, help="of a rate's window; half that for CartPole")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of our configs")
     add("--json", type=Path, default=Path(__file__).parents[1] / "build/rivals/scaling.json")

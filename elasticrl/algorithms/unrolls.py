@@ -40,6 +40,8 @@ class Unrolls(NamedTuple):
         """Columns that are given on the CPU cost no wait, and keep what the host knows of them."""
         if not isinstance(columns, slice) and not columns.is_cpu:
             return map_leaves(lambda leaf: leaf[:, columns], self)
+        if not isinstance(columns, slice) and self.env_ids.is_cpu:  # which copies whole rows
+            return map_leaves(lambda leaf: leaf.index_select(1, columns), self)
         there = (
             columns if isinstance(columns, slice) else upload(columns.numpy(), self.env_ids.device)
         )

@@ -79,7 +79,11 @@ def run(
         metrics = job.METRICS
         settings: Any = {key: value for key, value in asdict(work).items() if key != "flags"}
     else:
-        settings = [*(["log_interval=0.05"] if workload.is_timed else ours.FOR_A_RATE), *overrides]
+        goal = workload.measure
+        rows = (
+            [f"log_interval={goal.seconds / 1000}"] if isinstance(goal, Goal) else ours.FOR_A_RATE
+        )
+        settings = [*rows, *overrides]
         peers = ours.peers_of(work.flags)
         command = (ours.peer if peers == 1 else ours.local_peers)(workload.config, settings)
         command.variables = {} if tuned else STOCK_ALLOCATOR

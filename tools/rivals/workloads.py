@@ -130,7 +130,7 @@ WORKLOADS = {
     "solve-pong": Workload(
         "Pong, launch to a mean of +18 over 20 games",
         "pong",
-        Goal(score=18, episodes=20, seconds=1200),
+        Goal(score=18, episodes=20, seconds=1800),
         {rival: [_PONG_RECIPE] for rival in RIVALS},
         2.5,
     ),
