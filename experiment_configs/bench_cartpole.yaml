@@ -6,7 +6,7 @@ model: auto
 total_steps: 5_000_000
 log_interval: 2
 
-whole_unrolls: true
+whole_unrolls: auto
 num_actor_cpus: 2
 num_actor_batches: 2
 actor_batch_size: 64

@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -43,14 +44,21 @@ def train(broker: str, folder: Path, seed: int, peers: int, *settings: str) -> l
     return [row for row in map(json.loads, lines) if "lineage" in row]
 
 
-def stretches(updates: list[dict]) -> list[float]:
+def stretches(updates: list[dict], edges: Sequence[int] = EDGES) -> list[float]:
     """The run is one log interval, so each line's mean covers all episodes so far."""
     totals = [(0, 0.0)]
-    for edge in EDGES[1:]:
+    for edge in edges[1:]:
         row = next(row for row in updates if row["global/env_train_steps"] >= edge)
         episodes = row["global/episodes_done"]
         totals.append((episodes, episodes * row["global/mean_episode_return"]))
     return [(b[1] - a[1]) / max(1, b[0] - a[0]) for a, b in pairwise(totals)]
+
+
+def means_and_errors(curves: list[list[float]], digits: int = 0) -> list[str]:
+    pairs = ((statistics.fmean(each), statistics.stdev(each)) for each in zip(*curves, strict=True))
+    return [
+        f"{mean:.{digits}f} ± {spread / len(curves) ** 0.5:.{digits}f}" for mean, spread in pairs
+    ]
 
 
 def main() -> None:
@@ -65,10 +73,7 @@ def main() -> None:
         for number, (name, mode) in enumerate(MODES.items()):
             runs = [train(broker.address, Path(scratch, f"{number}-{s}"), s, *mode) for s in seeds]
             size = statistics.fmean(row["samples"] for run in runs for row in run)
-            cells = [
-                f"{statistics.fmean(each):.0f} ± {statistics.stdev(each) / len(each) ** 0.5:.0f}"
-                for each in zip(*map(stretches, runs), strict=True)
-            ]
+            cells = means_and_errors([stretches(run) for run in runs])
             print(f"| {name} | {size:.0f} | {' | '.join(cells)} |", flush=True)
     broker.close()
 

@@ -149,7 +149,9 @@ class _Cutter:
 
     def add_whole(self, unrolls: Unrolls) -> None:
         if not self._unbatched and unrolls.env_ids.shape[1] == self._batch_size:
-            self.batches.append(unrolls)  # so their observations have been copied only once
+            # Observations have been copied only once. A first state may be a parameter's view.
+            state = map_leaves(lambda leaf: leaf.detach().clone(), unrolls.state)
+            self.batches.append(unrolls._replace(state=state))
             return
         self._batcher.cat(unrolls)
         self._unbatched = (self._unbatched + unrolls.env_ids.shape[1]) % self._batch_size

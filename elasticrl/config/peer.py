@@ -29,7 +29,8 @@ class PeerConfig:
     first_ready: bool = False
     #: Act where the environments are, and hand over whole unrolls. It is much faster for cheap
     #: environments, and needs a small `auto` model. Each batch then lies in a single worker.
-    whole_unrolls: bool = False
+    #: `auto` does so if it can.
+    whole_unrolls: bool | Literal["auto"] = False
     #: Once this many different saved states have a new furthest progress, all of this peer's
     #: environments start from them. 0 turns swarming off.
     swarm_states: int = 0

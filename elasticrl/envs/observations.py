@@ -66,7 +66,9 @@ class Leaf:
         if array.dtype.kind not in "biuf":
             raise ValueError(f"The observation '{self.key}' holds {array.dtype}, not numbers")
         # The quick way for the usual case, float64 under a float32 space.
-        if self._largest and (array.dtype.kind == "f" and np.vdot(array, array) < self._largest):
+        if self._largest and (
+            array.dtype.kind == "f" and float(np.vdot(array, array)) < self._largest
+        ):
             return array.astype(self.dtype)
         with np.errstate(all="ignore"):
             cast = array.astype(self.dtype)

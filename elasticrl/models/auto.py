@@ -155,9 +155,8 @@ class AutoModel(Model):
         return {"policy_logits": logits, "baseline": values.contiguous().view_as(done)}, state
 
     def _joins_heads(self) -> bool:
-        """A subclass may have put in heads of another kind."""
-        are_linear = type(self.policy) is type(self.baseline) is nn.Linear
-        return are_linear and self.trunk.is_only_mlp and self.core is None
+        are_bare = _is_bare_linear(self.policy) and _is_bare_linear(self.baseline)
+        return are_bare and self.trunk.is_only_mlp and self.core is None
 
     def _towers(self) -> list[tuple[Trunk, list[nn.Linear]]]:
         """Each trunk with its heads. The baseline is the last of all their outputs."""
@@ -209,6 +208,12 @@ def readings_in_words(model: nn.Module) -> str | None:
     if trunk is None:
         return None
     return "; ".join(f"'{key}' as {words}" for key, words in trunk.readings.items())
+
+
+def _is_bare_linear(head: nn.Module) -> bool:
+    """A subclass may have put in a head of another kind, or hooks such as `spectral_norm`'s."""
+    hooks = head._forward_pre_hooks, head._forward_hooks, head._backward_hooks
+    return type(head) is nn.Linear and head.bias is not None and not any(hooks)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

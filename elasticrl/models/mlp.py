@@ -32,7 +32,8 @@ class TanhMlp(nn.ModuleList):
             return PerceptronWithGradients.apply(x, len(self), *self._with(heads))
         layer: Any
         for layer in self:
-            x = path.linear(x, layer.weight, layer.bias).tanh()
+            x = path.linear(x, layer.weight, layer.bias) if isinstance(path, FastPath) else layer(x)
+            x = x.tanh()
         return torch.cat([head(x) for head in heads], -1) if heads else x
 
     def arrays(self, heads: Sequence[nn.Linear] = ()) -> list[np.ndarray]:

@@ -83,7 +83,7 @@ def _first_reading(key: str, space: Space, box: Box, normalise: bool) -> Reading
 
 
 def _image(key: str, box: Box, normalise: bool) -> Reading:
-    if normalise and _has_real_bounds(box):
+    if normalise and _has_real_bounds(box) and not (np.ptp(box.low) or np.ptp(box.high)):
         return Reading(
             f"an image of {_size(box)}, less its background",
             lambda: NatureCNN(box.shape, 1.0, BackgroundNormaliser(key, box)),

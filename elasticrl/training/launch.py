@@ -43,7 +43,7 @@ from elasticrl.training.monitor import Monitor
 from elasticrl.training.peer import Peer
 from elasticrl.training.symptoms import Symptoms
 from elasticrl.training.tenancy import Tenancy
-from elasticrl.training.unroll_actor import UnrollActor, require_whole_unrolls
+from elasticrl.training.unroll_actor import UnrollActor, plays_whole_unrolls
 
 log = logging.getLogger(__name__)
 
@@ -121,8 +121,7 @@ def _prepare(
     stack.enter_context(logging_to(FileHandler(directory.localdir), config.log_fmt))
     warn_if_changed()
     assembly = assemble(config, resumed, device)
-    if config.whole_unrolls:
-        require_whole_unrolls(assembly)
+    plays_whole_unrolls(assembly)  # so that a refusal comes before the peer joins
     directory.link_latest()
     peer = _make_peer(stack, assembly, directory, tenancy, stop, sinks)
     peer.accumulator.set_provisional(tenancy.provisional_seconds)
@@ -226,7 +225,7 @@ def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
 
     stack.enter_context(closing(algorithm)).start([learner_seed])
     actor: Actor | UnrollActor | None = None
-    if config.whole_unrolls:
+    if plays_whole_unrolls(assembly):
         actor = UnrollActor(assembly, plan.workers, env_seed)
         stack.callback(actor.close)
     elif algorithm.needs_environments:

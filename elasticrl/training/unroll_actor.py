@@ -20,12 +20,21 @@ from elasticrl.stats import Statistics
 from elasticrl.training.actor import LONGEST_WAIT_SECONDS
 from elasticrl.training.assembly import Assembly
 from elasticrl.training.timing import Stopwatch
-from elasticrl.training.unroller import COLUMNS, MESSAGE, Unroller
+from elasticrl.training.unroller import COLUMNS, MESSAGE, UNROLL, Unroller
 
 log = logging.getLogger(__name__)
 
 
-def require_whole_unrolls(assembly: Assembly) -> None:
+def plays_whole_unrolls(assembly: Assembly) -> bool:
+    """UserError if that is insisted on, and cannot be done."""
+    wanted = assembly.config.whole_unrolls
+    missing = wanted and _missing_need(assembly)
+    if missing and wanted != "auto":
+        raise UserError(f"whole_unrolls needs {missing}. Set whole_unrolls=false.")
+    return bool(wanted) and not missing
+
+
+def _missing_need(assembly: Assembly) -> str | None:
     """Workers run no torch, and nothing in the peer sees a single frame."""
     config, task, replica = assembly
     runner, algorithm = replica.runner, replica.algorithm
@@ -40,27 +49,26 @@ def require_whole_unrolls(assembly: Assembly) -> None:
         "actions that are one Discrete, or all continuous": (
             type(runner.distribution) in (Categorical, Gaussian)
         ),
-        "model=auto, compiled, on vectors of numbers, with no LSTM and at most 256 units a layer": (
+        "the compiled auto model on numbers, with no LSTM and at most 65,536 weights a layer": (
             type(runner.model) is AutoModel and runner.model.on_arrays()
         ),
         "appo, impala or ppo, with no add-on that watches each frame": (
             isinstance(algorithm, ActorCritic) and algorithm.takes_whole_unrolls()
         ),
     }
-    if missing := next((need for need, holds in needs.items() if not holds), None):
-        raise UserError(f"whole_unrolls needs {missing}. Set whole_unrolls=false.")
+    return next((need for need, holds in needs.items() if not holds), None)
 
 
 class UnrollActor:
     """As an `Actor`. Each batch of environments lies whole in one worker."""
 
     def __init__(self, assembly: Assembly, workers: int, seed: int) -> None:
-        """`assembly` must have passed `require_whole_unrolls`."""
+        """`assembly` must be one that `plays_whole_unrolls`."""
         config, task, replica = assembly
         self.stopwatch = Stopwatch()
         self._algorithm = cast(ActorCritic, replica.algorithm)
         self._model = cast(AutoModel, replica.runner.model)
-        self._keys = (*sorted(replica.runner.observation_keys, key=str), *COLUMNS)
+        self._keys = (*replica.runner.observation_keys, *COLUMNS)
         self._batch_size = config.actor_batch_size
         open_pool = partial(
             EnvPool,
@@ -76,17 +84,17 @@ class UnrollActor:
         )
         self._idle = list(range(config.num_actor_batches))
         self._busy: deque[tuple[int, int, StepFuture]] = deque()
-        self._last_version = -1
+        self._has_learned = False
         self._statistics = Statistics()
 
     def step(self, version: int, wants_more: Callable[[], bool] = lambda: False) -> bool:
-        """Hand over the next batch's unrolls. False if they are slow to come."""
+        """Hand over one batch's unrolls, however many are wanted. False if they are slow."""
         self.stopwatch.skip()
-        # A batch waits for new weights while another is under way. So PPO stays on-policy.
-        if version != self._last_version or not self._busy:
-            weights, self._last_version = self._on_arrays().flat()[None], version
+        # While others are under way, a batch waits for the next gradient. So PPO stays on-policy.
+        if self._idle and (self._has_learned or not self._busy):
+            weights = self._on_arrays().flat()[None]
             self._busy += [(lane, version, self._pool.step(lane, weights)) for lane in self._idle]
-            self._idle.clear()
+            self._idle, self._has_learned = [], False
         is_ready = self._busy[0][2].wait(LONGEST_WAIT_SECONDS)
         self.stopwatch.lap("environments")
         if is_ready:
@@ -97,6 +105,8 @@ class UnrollActor:
         return is_ready
 
     def take_statistics(self) -> Statistics:
+        """Of the unrolls since the last call, which comes with each gradient."""
+        self._has_learned = True
         taken, self._statistics = self._statistics, Statistics()
         return taken
 
@@ -121,8 +131,8 @@ class UnrollActor:
             status, text = message["error"]
             raise (UserError if status == UserError.exit_status else RunError)(text)
         self._statistics.merge(Statistics.from_payloads([message["statistics"]]))
-        arrays = zip(self._keys, result.observation.values(), strict=True)
-        frames = {key: torch.from_numpy(array[0].copy()) for key, array in arrays}
+        arrays = {key: result.observation[f"{UNROLL}/{key}"] for key in self._keys}
+        frames = {key: torch.from_numpy(array[0].copy()) for key, array in arrays.items()}
         frames["version"] = torch.full(frames["done"].shape, version)
         env_ids = torch.arange(self._batch_size)[None] + lane * self._batch_size
         with torch.no_grad():

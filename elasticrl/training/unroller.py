@@ -25,7 +25,9 @@ from elasticrl.training.tally import EpisodeTally
 
 #: In a step's `info`: JSON with the unroll's `statistics`, its `log`, and any fatal `error`.
 MESSAGE = "message"
-#: Of an unroll's arrays, after those of the observation, which are sorted by key.
+#: The branch of the observation that holds the unroll.
+UNROLL = "unroll"
+#: An unroll's arrays, besides those of the environment's observation.
 COLUMNS = ("reward", "done", "final_value", "prev_action", "action", "policy_logits", "baseline")
 
 
@@ -43,10 +45,10 @@ class Unroller:
         self._stack = contextlib.ExitStack()
         self._frames: dict[str, np.ndarray] = {}
 
-    def reset(self, *, seed: int | None = None) -> tuple[tuple[np.ndarray, ...], dict]:
+    def reset(self, *, seed: int | None = None) -> tuple[dict, dict]:
         if not self._frames:
             self._begin(seed)
-        return tuple(self._frames.values()), {}
+        return {UNROLL: self._frames}, {}
 
     def step(self, weights: np.ndarray) -> tuple:
         self._model.load(weights)
@@ -57,7 +59,7 @@ class Unroller:
             except RunError as error:
                 message["error"] = error.exit_status, str(error)
         message["statistics"] = self._tally.take().to_payload()
-        return tuple(self._frames.values()), 0.0, True, False, {MESSAGE: json.dumps(message)}
+        return {UNROLL: self._frames}, 0.0, True, False, {MESSAGE: json.dumps(message)}
 
     def close(self) -> None:
         self._stack.close()
@@ -71,10 +73,9 @@ class Unroller:
         action = np.zeros((len(first.done), *shape), np.float32 if kind.kind == "f" else np.int64)
         logits, values = self._model(first.observation)
         columns = first.reward, first.done, values, action, action, logits, values
-        observed = sorted(first.observation.items(), key=lambda item: str(item[0]))
         self._frames = {
             key: np.zeros((self._length + 1, *like.shape), like.dtype)
-            for key, like in (*observed, *zip(COLUMNS, columns, strict=True))
+            for key, like in (*first.observation.items(), *zip(COLUMNS, columns, strict=True))
         }
         self._note(-1, first)
 

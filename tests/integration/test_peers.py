@@ -76,6 +76,22 @@ def test_global_statistics_are_the_sum_of_the_peers_own(lab):
     assert saved(lab)["global_stats"]["env_train_steps"]["value"] >= 3000
 
 
+@pytest.mark.slow
+def test_a_peer_that_takes_whole_unrolls_shares_a_group_and_leaves_on_a_signal(lab):
+    settings = (*ENDLESS, f"connect={lab.hosted_broker()}", "min_peers=2", "audit=true")
+    plain = lab.peer("plain", *settings)
+    workers = "whole_unrolls=true", "num_actor_cpus=2", "num_actor_batches=2"
+    whole = lab.peer("whole", *settings, *workers)
+    for name in ("plain", "whole"):
+        plain.until_row(lambda row, name=name: name in row.get("contributors", ()), name)
+    plain.until_row(lambda row: row["model_version"] > 20, "updates")
+    children = psutil.Process(whole.popen.pid).children()
+    assert "The same command resumes" in whole.stop()
+    assert_agreement(plain, whole, at_least=10)
+    assert len(children) >= 2
+    assert all(map(is_gone, children))
+
+
 def test_a_lone_peer_hosts_a_broker_and_refuses_other_settings(lab):
     host = lab.peer("host", *ENDLESS)
     host.until_training()

@@ -132,6 +132,22 @@ def test_an_earlier_checkpoints_image_is_not_normalised():
     assert is_outdated(model)
 
 
+def test_channels_with_bounds_of_their_own_keep_them():
+    high = np.broadcast_to(np.float32([1000, 1])[:, None, None], (2, 40, 40))
+    observations = spaces.Dict(state=spaces.Box(0 * high, high.copy()))
+    model = AutoModel(observations, ACTIONS, ModelConfig(normalize_observations=True))
+    assert not list(normalisers_of(model))
+
+
+def test_heads_of_ones_own_are_called():
+    model, inputs = AutoModel(VECTORS, ACTIONS, ModelConfig()), inputs_for(VECTORS)
+    torch.nn.utils.spectral_norm(model.baseline)
+    model(inputs, ())[0]["baseline"].sum().backward()
+    assert model.baseline.weight_orig.grad.any()
+    model.baseline = torch.nn.Linear(64, 1, bias=False)
+    assert model(inputs, ())[0]["baseline"].shape == (3, 2)
+
+
 def test_compiling_changes_nothing(monkeypatch):
     observations = spaces.Dict(state=MIXED["x.y"])
     model, inputs = AutoModel(observations, ACTIONS, ModelConfig()), inputs_for(observations)

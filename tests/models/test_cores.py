@@ -79,7 +79,7 @@ def test_elu_is_accurate_everywhere():
 
 
 def test_a_memo_computes_each_distinct_window_once():
-    memo, computed = WindowMemo(2, 3, 2), []
+    memo, computed = WindowMemo(2, 3, 2, rounded=True), []
 
     def function(windows):
         computed.extend({*map(tuple, windows)})

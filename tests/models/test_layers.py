@@ -1,7 +1,11 @@
 """The compiled layers against plain torch, at sizes that leave every kind of remainder."""
 
 import math
+import platform
+import shutil
+import subprocess
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +17,7 @@ from elasticrl.models.fast.convolution import Convolution
 from elasticrl.models.fast.native import loops
 from elasticrl.models.fast.paths import FastPath, PlainPath
 from elasticrl.models.mlp import TanhMlp
+from tests.integration.lab import ROOT
 
 
 def with_gradients(y, inputs):
@@ -89,6 +94,15 @@ def test_a_choice_is_where_a_uniform_number_falls_among_the_probabilities():
     assert chosen(logits, [0, 0.24, 0.26, 1 - 2**-24]) == [1, 1, 3, 3]
 
 
-@pytest.mark.parametrize("logits", [[-math.inf] * 2, [0, math.nan], [math.nan, 0], [0, math.inf]])
-def test_spoiled_logits_still_give_an_action_that_exists(logits):
-    assert set(chosen(logits, [0, 0.5, 0.99])) <= {0, 1}
+@pytest.mark.parametrize("spoiled", [math.nan, math.inf, -math.inf])
+def test_spoiled_logits_still_give_an_action_that_is_not_masked(spoiled):
+    assert chosen([-math.inf, spoiled], [0, 0.5, 0.99]) == [1, 1, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("g++"), reason="needs g++")
+def test_the_product_for_each_instruction_set(tmp_path):
+    program, source = tmp_path / "products", Path(__file__).with_name("products.cpp")
+    flags = "-std=c++17", "-O1", "-fsanitize=address", f"-I{ROOT / 'elasticrl/csrc/layers'}"
+    subprocess.run(["g++", *flags, source, "-o", program], check=True)
+    assert "portable" in subprocess.check_output([program], text=True)

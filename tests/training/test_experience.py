@@ -7,6 +7,7 @@ import torch
 
 from elasticrl import EnvPool
 from elasticrl.config import load_config
+from elasticrl.models.auto import AutoModel
 from elasticrl.training.actor import Actor
 from elasticrl.training.assembly import assemble
 
@@ -57,6 +58,25 @@ def test_environments_at_their_own_pace_lose_and_mix_up_nothing():
             for column, env in enumerate(unrolls.env_ids[0].tolist()):
                 rewards[env] += frames["reward"][1:, column].tolist()
     assert all(seen == list(range(1, len(seen) + 1)) for seen in rewards.values())
+
+
+def test_quick_steps_go_on_until_no_more_are_wanted_or_time_is_up(monkeypatch):
+    with acting() as (actor, _):
+        monkeypatch.setattr("elasticrl.training.actor.LONGEST_BURST_SECONDS", 600)
+        actor.step(0, iter([True, True, False]).__next__)
+        assert actor.take_statistics().total("env_act_steps") == 9
+        monkeypatch.setattr("elasticrl.training.actor.LONGEST_BURST_SECONDS", -1)
+        actor.step(0, lambda: True)
+        assert actor.take_statistics().total("env_act_steps") == 3
+
+
+def test_a_batch_keeps_the_first_state_that_it_began_with(monkeypatch):
+    learned = torch.nn.Parameter(torch.zeros(1, 1, 16))
+    monkeypatch.setattr(AutoModel, "initial_state", lambda _, n: (learned.expand(1, n, 16),) * 2)
+    with acting("use_lstm=true", "batch_size=3") as (actor, replica):
+        (state, _) = next(batches(actor, replica, 1)).state
+    learned.data += 1
+    assert not state.any()
 
 
 def test_the_discounted_return_carries_across_unrolls_and_restarts_with_an_episode():

@@ -4,8 +4,11 @@ import subprocess
 import sys
 from contextlib import closing
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 from elasticrl import EnvPool
 from elasticrl.config import load_config
@@ -47,11 +50,28 @@ def test_they_are_what_the_plain_actor_gives(workers):
         assert counted[name] == pytest.approx(expected[name])
 
 
-@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
+class ManyKeys(gymnasium.Wrapper):
+    """Pendulum's observation under keys that sort in one way as text, and another as numbers."""
+
+    def __init__(self, env):
+        parts = {f"part{n}": spaces.Box(-99, 99, (3,), np.float64) for n in (2, 10, 1, 0)}
+        shown = gymnasium.wrappers.TransformObservation(
+            env, lambda x: {key: x + float(key[4:]) for key in parts}, spaces.Dict(parts)
+        )
+        super().__init__(shown)
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        ("env.name=CartPole-v1", "env.vectorized=true"),
+        ("env.name=Pendulum-v1", f"env.wrappers=[{__name__}:ManyKeys]"),
+    ],
+)
 @torch.no_grad()
-def test_actions_are_drawn_from_the_policy_of_the_weights_that_were_sent(name):
+def test_actions_are_drawn_from_the_policy_of_the_weights_that_were_sent(task):
     sizes = "actor_batch_size=64", "num_actor_batches=1", "batch_size=64", "unroll_length=64"
-    assembly = assembled(f"env.name={name}", "normalize_observations=true", *sizes)
+    assembly = assembled(*task, "normalize_observations=true", *sizes)
     runner = assembly.replica.runner
     with closing(UnrollActor(assembly, 0, seed=1)) as actor:
         for tensor in runner.model.state_dict().values():
@@ -72,21 +92,37 @@ def test_they_are_learned_from_with_a_known_lag(solo, algorithm, lag):
     assert score(solo, greedy=True) > -0.2
 
 
+def test_another_peers_update_does_not_send_half_of_a_rollout_out_early():
+    assembly = assembled("algorithm=ppo")
+    with closing(UnrollActor(assembly, 0, seed=1)) as actor:
+        for version in range(4):  # two batches are built, and then play
+            actor.step(version)
+        assert assembly.replica.algorithm.has_batch()
+        assert not actor._busy
+
+
 def test_a_run_repeats_with_workers_or_without(solo):
     weights = []
     for workers in (0, 2):
         solo.savedir, solo.checkpoint = (solo.savedir / str(workers),) * 2
-        solo.train(*WHOLE, f"num_actor_cpus={workers}", "total_steps=500")
+        for steps in (200, 500):  # and is resumed
+            solo.train(*WHOLE, f"num_actor_cpus={workers}", f"total_steps={steps}")
         weights.append(solo.state()["model"])
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
-    ("fault", "said"), [("raise", "ValueError: the toy broke"), ("segfault", "lost its worker")]
+    ("fault", "said"),
+    [
+        ("raise", "ValueError: the toy broke"),
+        ("segfault", "lost its worker"),
+        pytest.param("hang", "hung for 5 s", marks=pytest.mark.slow),
+    ],
 )
 def test_a_failing_environment_is_replaced_and_reported(solo, capsys, fault, said):
     faulty = "env.name=tests.toys:Faulty-v0", f"env.kwargs.fault={fault}", "env.kwargs.every=25"
-    rows = solo.train("whole_unrolls=true", "num_actor_cpus=1", *faulty, "total_steps=150")
+    settings = "whole_unrolls=true", "num_actor_cpus=1", "env.step_timeout=5", "total_steps=150"
+    rows = solo.train(*settings, *faulty)
     assert rows[-1]["global/interrupted_episodes"] == 4
     assert {row["global/mean_episode_return"] for row in rows} <= {10, None}
     assert said in capsys.readouterr().err
@@ -102,8 +138,8 @@ def test_an_environment_that_always_fails_ends_the_run(solo):
     ("setting", "need"),
     [
         ("use_lstm=true", "no LSTM"),
-        ("hidden_size=300", "256 units"),
-        ("env.name=FrozenLake-v1", "vectors of numbers"),
+        ("hidden_size=300", "65,536 weights"),
+        ("env.name=FrozenLake-v1", "on numbers"),
         ("env.name=tests.toys:TwoDials-v0", "one Discrete"),
         ("addons=[e3b]", "no add-on that watches"),
         ("first_ready=true", "first_ready=false"),
@@ -112,6 +148,7 @@ def test_an_environment_that_always_fails_ends_the_run(solo):
 def test_what_a_worker_cannot_do_is_refused_by_name(solo, setting, need):
     with pytest.raises(UserError, match=f"whole_unrolls needs .*{need}"):
         solo.train("whole_unrolls=true", setting)
+    assert solo.train("whole_unrolls=auto", setting, "total_steps=32")[-1]["model_version"] == 1
 
 
 def test_a_worker_needs_no_torch():

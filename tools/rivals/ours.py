@@ -18,11 +18,12 @@ FOR_A_RATE = ("total_steps=1e10", "log_interval=0.1")
 
 def work_of(config_name: str, overrides: Sequence[str] = ()) -> Job:
     config = load_config(config_name, None, overrides)
+    peers = peers_of(config.to_flags())
     return Job(
         env=config.env.name,
-        envs=config.num_envs * peers_of(config.to_flags()),
+        envs=config.num_envs * peers,
         unroll=config.unroll_length,
-        batch=config.unroll_length * max(config.batch_size, config.virtual_batch_size),
+        batch=config.unroll_length * max(config.batch_size * peers, config.virtual_batch_size),
         hidden=[config.hidden_size] * config.hidden_layers,
         separate_baseline=config.separate_baseline,
         flags=config.to_flags(),

@@ -64,13 +64,14 @@ VECTORISED inline void tanh_backward(float* __restrict d, const float* __restric
 }
 
 // The option under which `uniform`, from 0 to 1, falls when their probabilities lie end to end.
-// One with a logit of -inf is never chosen; if there is no other, or a NaN, the answer is 0.
+// One with a logit of -inf is chosen only if there is no other, even beside a NaN.
 inline int64_t choose(const float* logits, size_t count, float uniform, float* weights) {
   const float largest = *std::max_element(logits, logits + count);
   double left = 0;
   for (size_t i = 0; i < count; ++i) left += weights[i] = std::exp(logits[i] - largest);
   left *= uniform;
   size_t chosen = 0;
+  while (chosen + 1 < count && logits[chosen] == -INFINITY) ++chosen;
   for (size_t i = 0; i < count && left >= 0; left -= weights[i++])
     if (weights[i] > 0) chosen = i;
   return chosen;

@@ -68,7 +68,7 @@ class WindowMemo:
     The first call keeps gradients. Later ones reuse and extend its table, and have none.
     """
 
-    def __init__(self, height: int, width: int, stride: int, *, rounded: bool = True) -> None:
+    def __init__(self, height: int, width: int, stride: int, *, rounded: bool) -> None:
         """If `rounded`, the last new window is repeated, so that `function` meets few sizes."""
         self._window, self._stride, self._rounded = (height, width), stride, rounded
         self._known = loops().WindowIndex(height, width)
