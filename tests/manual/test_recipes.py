@@ -42,7 +42,7 @@ def test_the_other_recipes_are_in_the_section_that_they_link_to():
     for name, result in results_column().items():
         if result != TOO_LARGE:
             section = sections[re.fullmatch(r"\[.*\]\(results\.md#(.*)\)", result)[1]]
-            assert f"`{name}`" in section or not section.strip(), name
+            assert f"`{name}`" in section, name
 
 
 @pytest.mark.slow

@@ -89,9 +89,9 @@ class Follower:
         if self._path.exists():
             with self._path.open("rb") as file:
                 file.seek(self._offset)
-                whole = [line for line in file if line.endswith(b"\n")]
-            self._offset += sum(map(len, whole))
-            self._rows += map(json.loads, whole)
+                whole, end, _ = file.read().rpartition(b"\n")  # at once, since the file grows
+            self._offset += len(whole + end)
+            self._rows += map(json.loads, whole.splitlines())
         return self._rows
 
 
