@@ -54,10 +54,10 @@ def stretches(updates: list[dict], edges: Sequence[int] = EDGES) -> list[float]:
     return [(b[1] - a[1]) / max(1, b[0] - a[0]) for a, b in pairwise(totals)]
 
 
-def means_and_errors(curves: list[list[float]], digits: int = 0) -> list[str]:
-    pairs = ((statistics.fmean(each), statistics.stdev(each)) for each in zip(*curves, strict=True))
+def means_and_errors(curves: list[list[float]]) -> list[str]:
     return [
-        f"{mean:.{digits}f} ± {spread / len(curves) ** 0.5:.{digits}f}" for mean, spread in pairs
+        f"{statistics.fmean(each):.0f} ± {statistics.stdev(each) / len(each) ** 0.5:.0f}"
+        for each in zip(*curves, strict=True)
     ]
 
 
