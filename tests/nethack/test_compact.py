@@ -66,8 +66,11 @@ def test_the_twins_agree_on_random_play(twins, task, repaired):
 def test_the_twins_agree_on_good_play_and_stay_in_their_spaces(twins):
     agent, seen = load_agent(ROOT / "agents/nethack_small"), set()
     player, spaces = agent.player(seed=0), compact_spaces()
+    wanted = {"go down", "eat corpse", "eat food", "enhance"}
     with agent.task.create_env() as env:
-        for seed in range(3):
+        for seed in range(20):
+            if seed >= 3 and wanted <= seen:  # only a long game comes to enhancing a skill
+                break
             observation, first = env.reset(seed=seed)[0], True
             for _ in range(1500):
                 action, eat = player(observation, 0.0, first), NAMES.index("eat corpse")
@@ -78,7 +81,7 @@ def test_the_twins_agree_on_good_play_and_stay_in_their_spaces(twins):
                 assert all(space.contains(observation[key]) for key, space in spaces.items())
                 if over:
                     break
-    assert {"go down", "eat corpse", "eat food", "enhance"} <= seen
+    assert wanted <= seen
 
 
 class Scene:
