@@ -16,7 +16,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
@@ -70,23 +70,14 @@ class TypedFiles(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))
-        values = {
-            key: map_leaves(_for_hydra if key in _FOR_HYDRA else _marked, value)
-            for key, value in read_yaml(file).items()
-        }
         header = self._get_header_dict(file.read_text("utf-8-sig")[:512])
-        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), header)
+        return ConfigResult(self.provider, self.full_path(), _as_config(file), header)
 
 
 def composed(file: Path, shipped: Path) -> dict[str, Any]:
     """With all that its `defaults` name, beside it or among the `shipped` configs."""
-    search = f"hydra.searchpath=[{quoted(f'typed://{shipped}')}]"
-    Plugins.instance().register(TypedFiles)
     try:
-        with warnings.catch_warnings(action="ignore"), hydra.initialize(version_base=None):
-            GlobalHydra.instance().clear()  # no public way gives the main folder a scheme
-            Hydra.create_main_hydra2("app", create_config_search_path(f"typed://{file.parent}"))
-            config = hydra.compose(file.name, [search])
+        config = _by_hydra(file, shipped) if _needs_hydra(file) else _as_config(file)
     except RecursionError:
         raise UserError(f"{file} includes itself, through its `defaults`.") from None
     except (HydraException, OmegaConfBaseException, OSError, ValueError) as error:
@@ -109,6 +100,26 @@ def as_written(values: dict[str, Any]) -> str:
         lambda leaf: uninterpolated(leaf) if isinstance(leaf, str) else leaf, values
     )
     return yaml.dump(escaped, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _as_config(file: Path) -> DictConfig:
+    pairs = read_yaml(file).items()
+    return OmegaConf.create(
+        {key: map_leaves(_for_hydra if key in _FOR_HYDRA else _marked, each) for key, each in pairs}
+    )
+
+
+def _needs_hydra(file: Path) -> bool:
+    """It takes a sixth of a second, mostly over its own configs, and a sweep loads hundreds."""
+    return any(key in _FOR_HYDRA for key in read_yaml(file)) or b"@package" in file.read_bytes()
+
+
+def _by_hydra(file: Path, shipped: Path) -> DictConfig:
+    Plugins.instance().register(TypedFiles)
+    with warnings.catch_warnings(action="ignore"), hydra.initialize(version_base=None):
+        GlobalHydra.instance().clear()  # no public way gives the main folder a scheme
+        Hydra.create_main_hydra2("app", create_config_search_path(f"typed://{file.parent}"))
+        return hydra.compose(file.name, [f"hydra.searchpath=[{quoted(f'typed://{shipped}')}]"])
 
 
 def _for_hydra(leaf: Any) -> Any:

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import yaml
 
-from elasticrl.config import Config, load_config, shipped_configs
+from elasticrl.config import Config, load_config, shipped_configs, yaml_files
 from elasticrl.errors import UserError
 from tests.shared_data import reference
 
@@ -150,3 +150,21 @@ def test_hihacks_own_file_loads(tmp_path):
     assert config.localdir.endswith("/hihack_test/hihack_test/peers/peer")
     assert config.log_fmt.startswith("[%(levelname)s:peer ")
     assert config.unused_keys_set() == ["rms_alpha"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "a: ???\nb: ${c}\nc: '1.10'\nd: 1.10\ne: [no, null, {1: 2}]\nf: {}\n",
+        "a: &first {b: 1e3}\nc: {<<: *first, d: '\\${e}'}\n",
+        "# @package env\nname: CartPole-v1\n",
+        "hydra: {job: {name: mine}}\nseed: 1\n",
+        "defaults: [debug, _self_]\nseed: 1\n",
+    ],
+)
+def test_a_file_reads_the_same_when_hydra_is_spared(tmp_path, monkeypatch, text):
+    (file := tmp_path / "mine.yaml").write_text(text)
+    spared = yaml_files.composed(file, shipped_configs())
+    monkeypatch.setattr(yaml_files, "_needs_hydra", lambda file: True)
+    assert spared == yaml_files.composed(file, shipped_configs())
