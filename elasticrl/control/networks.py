@@ -14,6 +14,7 @@ from torch.nn import functional
 from elasticrl.control.config import DrqModelConfig
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Tensors
+from elasticrl.models.encoders import side_by_side
 from elasticrl.models.fast.dense import SMALL_PRODUCT, Dense
 from elasticrl.models.initial import orthogonal
 
@@ -96,12 +97,14 @@ class Encoder(nn.Module):
         vectors = [_flat_steps(window[key])[:, -1] for key in self._vector_keys]
         if self.gru is not None:
             vectors.append(self.context(window))
-        return Features(_joined(seen) if seen else None, _joined(vectors or [seen[0][:, :0]]))
+        return Features(
+            side_by_side(seen) if seen else None, side_by_side(vectors or [seen[0][:, :0]])
+        )
 
     def context(self, window: Tensors) -> Tensor:
         """MQL's summary of the latest vector observations, actions and rewards."""
         assert self.gru is not None
-        return self.gru(_joined([_flat_steps(window[key]) for key in self.context_keys]))[1][0]
+        return self.gru(side_by_side([_flat_steps(window[key]) for key in self.context_keys]))[1][0]
 
 
 class Projection(nn.Module):
@@ -177,7 +180,3 @@ def _linear(x: Tensor, layer: nn.Module, frozen: bool) -> Tensor:
 
 def _flat_steps(values: Tensor) -> Tensor:
     return values.reshape(*values.shape[:2], -1).float()
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)

@@ -14,7 +14,7 @@ from elasticrl.models.config import AUTO_VERSION, ModelConfig
 from elasticrl.models.contract import Model, Policy, State, Tensors
 from elasticrl.models.cores import EpisodicLSTM
 from elasticrl.models.distributions import distribution_for, middle_and_reach
-from elasticrl.models.encoders import Numbers
+from elasticrl.models.encoders import Numbers, side_by_side
 from elasticrl.models.fast.native import runs_fast
 from elasticrl.models.fast.paths import FastPath, PlainPath
 from elasticrl.models.images import SmallCNN
@@ -57,7 +57,7 @@ class Trunk(nn.Module):
         )
         #: Then heads can be computed together with the MLP.
         self.is_only_mlp = not self._images
-        self.runs_on_arrays = self.mlp.is_small and all(
+        self.runs_on_arrays = self.mlp.acts_compiled and all(
             isinstance(each, Numbers) for each in self.encoders
         )
 
@@ -66,8 +66,8 @@ class Trunk(nn.Module):
         parts = [encoder(inputs[key].flatten(0, 1), path) for key, encoder in self._images]
         if self._others:
             others = [each.forward(inputs[key].flatten(0, 1)) for key, each in self._others]
-            parts.append(self.mlp.forward(_joined(others), path, heads))
-        return _joined(parts)
+            parts.append(self.mlp.forward(side_by_side(others), path, heads))
+        return side_by_side(parts)
 
     def tower(self, heads: list[np.ndarray]) -> Tower:
         """With its present weights and those of `heads`, if it `runs_on_arrays`."""
@@ -138,7 +138,7 @@ class AutoModel(Model):
         done = inputs["done"]
         path.begin_frames(done.numel())
         if isinstance(path, FastPath) and self._joins_heads():
-            joined = _joined(
+            joined = side_by_side(
                 [trunk.forward(inputs, path, heads) for trunk, heads in self._towers()]
             )
             logits, values = joined.split([self.policy.out_features, 1], 1)
@@ -214,7 +214,3 @@ def _is_bare_linear(head: nn.Module) -> bool:
     """A subclass may have put in a head of another kind, or hooks such as `spectral_norm`'s."""
     hooks = head._forward_pre_hooks, head._forward_hooks, head._backward_hooks
     return type(head) is nn.Linear and head.bias is not None and not any(hooks)
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)

@@ -118,3 +118,8 @@ class BagOfWords(nn.Module):
         is_word = (words != 0).repeat(1, 2)
         rows = (torch.cat([words, pairs], 1) % TEXT_ROWS + 1) * is_word
         return self.table(rows) * is_word.sum(1, keepdim=True).clamp(min=1).rsqrt()
+
+
+def side_by_side(features: list[Tensor]) -> Tensor:
+    """`torch.cat` would copy even a single one."""
+    return features[0] if len(features) == 1 else torch.cat(features, -1)

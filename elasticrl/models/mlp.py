@@ -12,8 +12,9 @@ from elasticrl.models.fast.mlp import PerceptronWithGradients
 from elasticrl.models.fast.paths import FastPath, PlainPath
 from elasticrl.models.initial import orthogonal
 
-#: With more in a layer, its weights leave the cache, and oneDNN is the faster.
-MOST_COMPILED_WEIGHTS = 2**16
+#: With more weights in a layer, they leave the cache, and oneDNN is the faster. Acting has few
+#: rows, so there the cost of torch's calls counts for more.
+MOST_WEIGHTS_ACTING, MOST_WEIGHTS_LEARNING = 2**18, 2**16
 
 
 class TanhMlp(nn.ModuleList):
@@ -21,15 +22,18 @@ class TanhMlp(nn.ModuleList):
         super().__init__(
             orthogonal(nn.Linear(width if n else inputs, width)) for n in range(layers)
         )
-        self.is_small = max(inputs, width) * width <= MOST_COMPILED_WEIGHTS
+        largest = max((each.numel() for each in self.parameters()), default=0)
+        self.acts_compiled = largest <= MOST_WEIGHTS_ACTING
+        self._learns_compiled = largest <= MOST_WEIGHTS_LEARNING
 
     def forward(self, x: Tensor, path: PlainPath, heads: Sequence[nn.Linear] = ()) -> Tensor:
         """The last layer's outputs, or those of `heads` on it, side by side."""
-        if self.is_small and isinstance(path, FastPath):
-            if path.reused:
+        if isinstance(path, FastPath):
+            if path.reused and self.acts_compiled:
                 mlp = path.once(self, lambda: Perceptron(self.arrays(heads), len(self)))
                 return torch.from_numpy(mlp(x.numpy()))
-            return PerceptronWithGradients.apply(x, len(self), *self._with(heads))
+            if self._learns_compiled:
+                return PerceptronWithGradients.apply(x, len(self), *self._with(heads))
         layer: Any
         for layer in self:
             x = path.linear(x, layer.weight, layer.bias) if isinstance(path, FastPath) else layer(x)

@@ -49,7 +49,7 @@ def _missing_need(assembly: Assembly) -> str | None:
         "actions that are one Discrete, or all continuous": (
             type(runner.distribution) in (Categorical, Gaussian)
         ),
-        "the compiled auto model on numbers, with no LSTM and at most 65,536 weights a layer": (
+        "the compiled auto model on numbers, with no LSTM and at most 262,144 weights a layer": (
             type(runner.model) is AutoModel and runner.model.on_arrays()
         ),
         "appo, impala or ppo, with no add-on that watches each frame": (

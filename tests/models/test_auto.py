@@ -114,6 +114,20 @@ def test_acting_on_arrays_agrees_with_the_plain_model(
     torch.testing.assert_close(fast(frame, ()), model(frame, ()), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("layers", "width", "is_compiled"), [(2, 512, True), (2, 513, False), (1, 2000, True)]
+)
+@torch.no_grad()
+def test_a_wide_mlp_acts_as_the_plain_one(layers, width, is_compiled, monkeypatch):
+    observations = spaces.Dict(state=spaces.Box(-1, 1, (5,)))
+    model = AutoModel(observations, ACTIONS, ModelConfig(hidden_size=width, hidden_layers=layers))
+    assert (model.on_arrays() is not None) == is_compiled
+    frame = {key: value[:1] for key, value in inputs_for(observations).items()}
+    fast = model.for_acting()(frame, ())
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    torch.testing.assert_close(fast, model(frame, ()), atol=1e-5, rtol=1e-4)
+
+
 def test_normalising_takes_the_background_off_an_image_and_clips_nothing():
     model = AutoModel(ATARI, ACTIONS, ModelConfig(normalize_observations=True))
     (normaliser,), statistics = normalisers_of(model), Statistics()

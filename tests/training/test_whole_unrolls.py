@@ -138,7 +138,7 @@ def test_an_environment_that_always_fails_ends_the_run(solo):
     ("setting", "need"),
     [
         ("use_lstm=true", "no LSTM"),
-        ("hidden_size=300", "65,536 weights"),
+        ("hidden_size=513", "262,144 weights"),
         ("env.name=FrozenLake-v1", "on numbers"),
         ("env.name=tests.toys:TwoDials-v0", "one Discrete"),
         ("addons=[e3b]", "no add-on that watches"),
