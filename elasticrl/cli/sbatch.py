@@ -96,8 +96,9 @@ def run(args: argparse.Namespace) -> int:
 def _keys(args: argparse.Namespace) -> list[str]:
     """With those of the components that the command line names."""
     from elasticrl.config.loading import NAMING_KEYS, load_config
+    from elasticrl.config.overrides import key_of
 
-    naming = [word for word in args.passed_through if word.partition("=")[0] in NAMING_KEYS]
+    naming = [word for word in args.passed_through if key_of(word) in NAMING_KEYS]
     return [*load_config(args.config_name, args.config_path, naming, checked=False).to_flags()]
 
 

@@ -20,6 +20,7 @@ from elasticrl.checkpoint.format import (
 )
 from elasticrl.cluster import create_uid
 from elasticrl.config import Config, load_config
+from elasticrl.config.overrides import key_of
 from elasticrl.config.yaml_files import as_written
 from elasticrl.errors import UserError
 from elasticrl.files import CHECKPOINT, on_disk, replacing
@@ -37,7 +38,7 @@ _OF_ONE_PEER = ("connect", "advertise_host", "local_name", "localdir")
 def fork(source: Path, savedir: Path, overrides: Sequence[str]) -> Path:
     """Returns the fork's config file. One that is there already takes only the settings."""
     torch.set_num_threads(1)  # a process that has started torch's threads cannot be forked
-    if any(each.lstrip("+").startswith("savedir=") for each in overrides):
+    if any(key_of(each) == "savedir" for each in overrides):
         raise UserError(f"The fork goes to {savedir}: leave savedir out of the settings.")
     source = source / CHECKPOINT if (source / CHECKPOINT).is_file() else source
     file, latest = on_disk(savedir) / CONFIG, savedir / CHECKPOINT

@@ -2,13 +2,21 @@
 
 import os
 import subprocess
+from dataclasses import dataclass
 
 import pytest
 import yaml
 
+from elasticrl import Addon
 from elasticrl.cli import main
 from elasticrl.slurm.options import also_after, separate
 from tests.integration.lab import free_address
+
+
+class Cheering(Addon):
+    @dataclass
+    class Settings:
+        cheers: int = 1
 
 
 @pytest.fixture
@@ -147,3 +155,9 @@ def test_a_silent_broker_is_found_before_submitting(sbatch, unused_sbatch, monke
 def test_without_slurm(sbatch, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "no sbatch on this machine" in sbatch(status=2).err
+
+
+@pytest.mark.parametrize("plus", ["", "+"])
+def test_a_components_key_is_not_taken_for_an_options_value(sbatch, plus):
+    addon = f"{plus}addons=[{__name__}:Cheering]"
+    assert "#SBATCH --exclusive\n" in sbatch("--dry", addon, "--exclusive", "cheers=3").out
