@@ -59,7 +59,8 @@ def test_a_run_resumes(solo, run, capsys):
 
 
 @pytest.mark.parametrize(
-    ("folder", "name"), [("appo", "appo"), ("export", "appo"), ("priced", "priced")]
+    ("folder", "name"),
+    [("appo", "appo"), ("export", "appo"), ("priced", "priced"), ("background", "background")],
 )
 def test_a_policy_computes_what_it_did(folder, name):
     assert_computes_what_it_did(STORED / folder, name)
