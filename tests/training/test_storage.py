@@ -202,6 +202,8 @@ def test_with_a_disk_each_the_trained_run_goes_on_and_every_disk_has_it(lab, sol
     empty.until_row(lambda row: row[STEPS] > 5 * trained.steps, "more steps than the checkpoint's")
     fresh = wait_for(lambda: read_header(disks["empty"] / "checkpoint.tar"), "its own checkpoint")
     holder = lab.peer("holder", *settings, savedir=disks["holder"])
+    # As a member, it may write a row of its own run before the other's state arrives.
+    empty.until_row(lambda row: row["run_id"] == trained.run_id, "the trained run")
     for peer in (empty, holder):
         assert peer.until_training(peers=2)["run_id"] == trained.run_id
     assert "never merge" in lab.peer("other", *settings, savedir=disks["other"]).wait(status=2)
