@@ -8,6 +8,8 @@ DEMO := runs/demo/$(shell date +%Y%m%d-%H%M%S)
 GPU_EXTRA := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo "[cuda]")
 STEPS ?= 1200000
 GAMES ?= 64
+# Some images set it, and then each of the tests' processes would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test test-slow lint docs
 

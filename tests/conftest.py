@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,13 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["WANDB_MODE"] = "offline"
 # So that no test reads or makes the user's own token.
 os.environ["ELASTICRL_TOKEN"] = "token-for-tests"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Or each full collection would walk all that this process has ever imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
