@@ -35,6 +35,8 @@ class Job:
     #: Pixels are `(value - pixel_mean) / pixel_scale`.
     pixel_mean: float = 0.0
     pixel_scale: float = 255.0
+    #: Sample Factory's running mean and deviation of each pixel, which is its default.
+    own_normaliser: bool = False
 
     # How the rival uses the machine.
     #: Threads for the learner's arithmetic.

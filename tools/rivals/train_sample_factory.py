@@ -180,7 +180,7 @@ def settings(job: Job) -> dict:
         "ppo_clip_ratio": job.clip,
         "exploration_loss_coeff": job.entropy,
         "value_bootstrap": True,
-        "normalize_input": False,
+        "normalize_input": job.own_normaliser,
         "actor_critic_share_weights": not job.separate_baseline,
         "use_rnn": job.is_nethack and not job.is_symbolic,
         "train_for_env_steps": job.annealed_over,

@@ -54,11 +54,13 @@ _WITH_TWO_WORKERS = {"threads": 1, "workers": 2}
 # beside the learner, in Sample Factory's own processes, was about as fast on a busy machine.
 _IN_TURN = {"threads": 2, "env_threads": 2}
 _SIDE_BY_SIDE = {"threads": 2, "workers": 1}
-# What `pong.yaml` says, and the scaling that our normaliser arrives at.
+# What `pong.yaml` says, and the scaling that our normaliser arrives at. With its 400k steps,
+# neither Sample Factory nor SB3 came near winning.
 _PONG_RECIPE = _IN_TURN | {
     "epochs": 2,
     "learning_rate": 5e-4,
-    "annealed_over": 400_000,
+    "annealed_over": 800_000,
+    "own_normaliser": True,
     "discount": 0.98,
     "gae_lambda": 0.9,
     "entropy": 0.01,
@@ -130,11 +132,11 @@ WORKLOADS = {
     "solve-pong": Workload(
         "Pong, launch to a mean of +18 over 20 games",
         "pong",
-        Goal(score=18, episodes=20, seconds=1800),
+        Goal(score=18, episodes=20, seconds=10_000),
         {rival: [_PONG_RECIPE] for rival in RIVALS},
         2.5,
     ),
 }
-#: The last takes an hour.
+#: The last takes hours.
 USUAL = tuple(WORKLOADS)[:-1]
 FORMER_NAMES = {"W1": "solve-cartpole", "W2": "cartpole", "W3": "nethack", "W4": "pong"}
