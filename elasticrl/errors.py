@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import logging
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -36,6 +37,17 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
+def cause_of(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error).rstrip(".")
+
+
+def unwritable_savedir(folder: object, error: OSError) -> UserError:
+    return UserError(
+        f"Cannot write to {folder}: {cause_of(error)}. "
+        "Set savedir to a folder that you can write to, on a disk with free space."
+    )
+
+
 def require_positive(config: object, *keys: str, or_zero: bool = False) -> None:
     """Refuse settings that are not above zero. One that is null or "auto" passes."""
     for key in keys:
@@ -58,5 +70,16 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise UserError(
             f"This needs the '{extra}' extra ({error}). "
-            f"Install it from the elasticrl checkout with: pip install '.[{extra}]'"
+            f"Install it from the elasticrl checkout with: pip install -e '.[{extra}]'"
         ) from error
+
+
+def import_compiled(module: str, otherwise: str) -> ModuleType | None:
+    """Import one of our compiled modules, or warn of what happens `otherwise`."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        logging.getLogger(__name__).warning(
+            "%s (%s). Reinstall elasticrl with a C++ compiler at hand.", otherwise, error
+        )
+        return None

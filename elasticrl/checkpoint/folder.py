@@ -9,8 +9,8 @@ from pathlib import Path
 
 from elasticrl.checkpoint.fencing import write_fenced as write_fenced
 from elasticrl.checkpoint.format import Checkpoint, position, progress_of, read_checkpoint
-from elasticrl.checkpoint.retrying import cause_of, patiently
-from elasticrl.errors import DamagedCheckpoint, MissingCheckpoint, StorageError, UserError
+from elasticrl.checkpoint.retrying import patiently
+from elasticrl.errors import DamagedCheckpoint, MissingCheckpoint, StorageError, UserError, cause_of
 from elasticrl.files import CHECKPOINT, entries, is_url
 
 log = logging.getLogger(__name__)

@@ -16,9 +16,9 @@ import xxhash
 from torch import Tensor, nn
 
 from elasticrl.checkpoint.exported import exported_folder, read_exported
-from elasticrl.checkpoint.retrying import cause_of, patiently
+from elasticrl.checkpoint.retrying import patiently
 from elasticrl.cluster.progress import Progress
-from elasticrl.errors import DamagedCheckpoint, MissingCheckpoint, UserError
+from elasticrl.errors import DamagedCheckpoint, MissingCheckpoint, UserError, cause_of
 from elasticrl.files import CHECKPOINT, Spool, as_path, is_url
 from elasticrl.nest import leaves
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from elasticrl.errors import RunError, StorageError, UserError
+from elasticrl.errors import RunError, StorageError, UserError, cause_of
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -49,7 +49,3 @@ def may_pass(error: Exception) -> bool:
             not isinstance(error, (PermissionError, *_OF_THE_PATH)) and error.errno not in _LASTING
         )
     return type(error).__module__.partition(".")[0] in _CLIENTS
-
-
-def cause_of(error: Exception) -> str:
-    return str(getattr(error, "strerror", None) or error).rstrip(".")

@@ -10,7 +10,7 @@ from elasticrl.arguments import positive_int
 from elasticrl.cli import peer
 from elasticrl.cli.pinning import literal, peer_arguments, shared_names
 from elasticrl.cli.settings import config_from
-from elasticrl.errors import UserError
+from elasticrl.errors import UserError, unwritable_savedir
 from elasticrl.files import on_disk
 from elasticrl.machine import memory_limit
 from elasticrl.signals import StopRequest
@@ -99,7 +99,7 @@ def _fresh_announcement(savedir: Path) -> Path:
         savedir.mkdir(parents=True, exist_ok=True)
         file.unlink(missing_ok=True)
     except OSError as error:
-        raise UserError(f"Cannot write to {savedir}: {error.strerror}. Set savedir.") from error
+        raise unwritable_savedir(savedir, error) from error
     return file
 
 

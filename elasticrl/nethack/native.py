@@ -1,28 +1,18 @@
 """NetHack's compiled helpers, and the sharing of the game's code between its instances."""
 
 import functools
-import importlib
-import logging
 import os
 from typing import Any
 
 from nle.nethack.nethack import DLPATH
 
-logger = logging.getLogger(__name__)
+from elasticrl.errors import import_compiled
 
 
 @functools.cache
 def compiled() -> Any:
     """The compiled module; or None, with one warning."""
-    try:
-        return importlib.import_module("elasticrl._nethack")
-    except ImportError as error:
-        logger.warning(
-            "NetHack will run several times more slowly (%s). "
-            "Reinstall elasticrl with a C++ compiler at hand.",
-            error,
-        )
-        return None
+    return import_compiled("elasticrl._nethack", "NetHack will run several times more slowly")
 
 
 class SharedCode:

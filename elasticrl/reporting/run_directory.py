@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from elasticrl.checkpoint.retrying import patiently
-from elasticrl.errors import UserError
+from elasticrl.errors import unwritable_savedir
 from elasticrl.files import LATEST_RUN, URL_FILE, as_path, is_url, on_disk
 from elasticrl.reporting.config import ReportingConfig
 from elasticrl.reporting.files import EVALUATIONS
@@ -91,10 +91,7 @@ class RunDirectory:
         try:
             yield
         except OSError as error:
-            raise UserError(
-                f"Cannot write to {self.savedir}: {error.strerror}. "
-                "Set savedir to a folder that you can write to, on a disk with free space."
-            ) from error
+            raise unwritable_savedir(self.savedir, error) from error
 
     def link_leader(self, first_number: int) -> int:
         """Point the next free `leader-NNN` at this peer's folder, and return its number."""

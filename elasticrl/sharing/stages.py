@@ -42,7 +42,7 @@ def draw(env: Any, name: str) -> np.ndarray:
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise UserError(
             f"{name} needs a package to draw itself ({summary(error)}). For pygame, install the "
-            "'video' extra from the elasticrl checkout with: pip install '.[video]'"
+            "'video' extra from the elasticrl checkout with: pip install -e '.[video]'"
         ) from error
     except RunError:
         raise

@@ -16,13 +16,13 @@ from elasticrl import vtrace
 from elasticrl.checkpoint.fencing import require_conditional_writes, write_fenced
 from elasticrl.checkpoint.folder import read_header
 from elasticrl.checkpoint.format import progress_of
-from elasticrl.checkpoint.retrying import cause_of, patiently
+from elasticrl.checkpoint.retrying import patiently
 from elasticrl.cluster import address as addresses
 from elasticrl.cluster.directory import Directory, WrongTokenError, ask_broker, read_directory
 from elasticrl.cluster.net.signing import load_token
 from elasticrl.cluster.net.transport import LinkError, probe
 from elasticrl.config import Config
-from elasticrl.errors import RunError, UserError
+from elasticrl.errors import RunError, UserError, cause_of, unwritable_savedir
 from elasticrl.files import CHECKPOINT, as_path, is_url
 from elasticrl.kernels.choice import check_against_twin, kernel_for
 from elasticrl.reporting.config import group_name
@@ -139,7 +139,7 @@ def _storage(config: Config) -> str:
         is_whole = patiently(file.read_bytes, f"read {folder}") == data
         file.unlink()
     except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {cause_of(error)}. Set savedir.") from error
+        raise unwritable_savedir(folder, error) from error
     if not is_whole:
         raise UserError(f"{folder} gave back other bytes than it was given. Set savedir.")
     header = read_header(savedir / CHECKPOINT)

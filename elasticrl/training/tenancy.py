@@ -7,10 +7,10 @@ import xxhash
 
 from elasticrl.checkpoint.fencing import require_conditional_writes
 from elasticrl.checkpoint.leases import Lease, Terms
-from elasticrl.checkpoint.retrying import cause_of, patiently
+from elasticrl.checkpoint.retrying import patiently
 from elasticrl.cluster.address import parse_address
 from elasticrl.config import Config
-from elasticrl.errors import UserError
+from elasticrl.errors import UserError, unwritable_savedir
 from elasticrl.files import as_path
 from elasticrl.reporting.config import group_name
 
@@ -36,10 +36,7 @@ class Tenancy:
             )
             self.lease = Lease(self._savedir / ".live", self._terms, _label(config.local_name))
         except OSError as error:
-            raise UserError(
-                f"Cannot write to {self._savedir}: {cause_of(error)}. "
-                "Set savedir to a folder that you can write to, on a disk with free space."
-            ) from error
+            raise unwritable_savedir(self._savedir, error) from error
         try:
             # A checkpoint beside peers that have just begun from nothing proves nothing.
             until = max((each.get("provisional_until", 0) for each in self._company()), default=0)

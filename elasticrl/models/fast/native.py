@@ -1,28 +1,20 @@
 """Whether the models' fast path, which needs oneDNN and our compiled loops, can run."""
 
 import functools
-import importlib
-import logging
 from typing import Any
 
 import torch
 from torch import Tensor
 
-logger = logging.getLogger(__name__)
+from elasticrl.errors import import_compiled
 
 
 @functools.cache
 def loops() -> Any:
     """The compiled module; or None, with one warning."""
-    try:
-        return importlib.import_module("elasticrl._layers")
-    except ImportError as error:
-        logger.warning(
-            "Models will run in plain torch, several times more slowly on a CPU (%s). "
-            "Reinstall elasticrl with a C++ compiler at hand.",
-            error,
-        )
-        return None
+    return import_compiled(
+        "elasticrl._layers", "Models will run in plain torch, several times more slowly on a CPU"
+    )
 
 
 def runs_fast(weight: Tensor) -> bool:

@@ -14,6 +14,7 @@ from elasticrl.models.fast.native import runs_fast
 from elasticrl.models.fast.paths import FastPath, PlainPath
 from elasticrl.models.fast.rows import DistinctRows
 from elasticrl.nethack.config import NetHackConfig
+from elasticrl.nethack.models import heads
 from elasticrl.nethack.models.encoders import (
     BottomLinesEncoder,
     Layer,
@@ -69,6 +70,9 @@ class NetHackModel(Model):
 class EncodingModel(NetHackModel):
     """A model with sets of encoders of its own. Each set gives `feature_width` values a frame."""
 
+    policy: nn.Module
+    baseline: nn.Module
+
     def __init__(
         self,
         observations: spaces.Dict,
@@ -87,6 +91,14 @@ class EncodingModel(NetHackModel):
         self.feature_width = sum(ENCODER_WIDTHS) + self.action_width
         self.screen = Screen(config)
         self.add_encoders()
+
+    def trunk(self, inputs: Tensors, state: State, path: PlainPath) -> tuple[Tensor, State]:
+        """What the heads read, `[T, B, H]`, and the state after."""
+        raise NotImplementedError
+
+    def run(self, inputs: Tensors, state: State, path: PlainPath) -> tuple[Tensors, State]:
+        hidden, state = self.trunk(inputs, state, path)
+        return heads.flat_outputs(self.policy, self.baseline, hidden, path), state
 
     def add_encoders(self, suffix: str = "") -> None:
         top, bottom = TopLineEncoder(one_hot=self.plain), BottomLinesEncoder()
@@ -161,6 +173,18 @@ class EncodingModel(NetHackModel):
         else:
             seen = screen.rows(self.screen.tiles(inputs), atlas, path, then[2])
         return [top.rows(message, path, then[0]), bottom.rows(status, path, then[1]), seen]
+
+
+class HierarchicalModel(EncodingModel):
+    """With a choice among strategies, and a policy head for each, in place of `policy`."""
+
+    strategy_encoder: nn.Module
+    policies: nn.ModuleList
+
+    def run(self, inputs: Tensors, state: State, path: PlainPath) -> tuple[Tensors, State]:
+        hidden, state = self.trunk(inputs, state, path)
+        strategy, value = self.strategy_encoder(hidden), self.baseline(hidden)
+        return heads.hierarchical_outputs(strategy, self.policies, hidden, value, path), state
 
 
 def _text(inputs: Tensors) -> tuple[Tensor, Tensor]:

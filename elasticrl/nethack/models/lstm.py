@@ -9,7 +9,7 @@ from elasticrl.models.contract import State, Tensors
 from elasticrl.models.cores import EpisodicLSTM
 from elasticrl.models.fast.paths import PlainPath
 from elasticrl.nethack.models import heads
-from elasticrl.nethack.models.base import EncodingModel
+from elasticrl.nethack.models.base import EncodingModel, HierarchicalModel
 
 
 class LSTMModel(EncodingModel):
@@ -39,12 +39,8 @@ class CDGPT5(LSTMModel):
         self.baseline = nn.Linear(width, 1)
         self.initialise(config.initialisation)
 
-    def run(self, inputs: Tensors, state: State, path: PlainPath) -> tuple[Tensors, State]:
-        hidden, state = self.trunk(inputs, state, path)
-        return heads.flat_outputs(self.policy, self.baseline, hidden, path), state
 
-
-class HierarchicalLSTM(LSTMModel):
+class HierarchicalLSTM(LSTMModel, HierarchicalModel):
     """A choice among 13 strategies, each with a policy head of its own."""
 
     def __init__(self, observations: spaces.Dict, actions: spaces.Space, config: Any) -> None:
@@ -54,8 +50,3 @@ class HierarchicalLSTM(LSTMModel):
         self.policies = heads.strategy_policies(512, 13, self.num_actions)
         self.baseline = nn.Linear(512, 1)
         self.initialise(config.initialisation)
-
-    def run(self, inputs: Tensors, state: State, path: PlainPath) -> tuple[Tensors, State]:
-        hidden, state = self.trunk(inputs, state, path)
-        strategy, value = self.strategy_encoder(hidden), self.baseline(hidden)
-        return heads.hierarchical_outputs(strategy, self.policies, hidden, value, path), state

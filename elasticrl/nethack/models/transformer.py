@@ -14,7 +14,7 @@ from elasticrl.models.cores import EpisodicLSTM
 from elasticrl.models.fast.paths import PlainPath
 from elasticrl.nethack.config import MAX_POSITIONS
 from elasticrl.nethack.models import heads
-from elasticrl.nethack.models.base import EncodingModel
+from elasticrl.nethack.models.base import EncodingModel, HierarchicalModel
 
 logger = logging.getLogger(__name__)
 
@@ -50,10 +50,9 @@ class FlatTransformer(EncodingModel):
     def initial_state(self, batch_size: int) -> State:
         return self.core.initial_state(batch_size)
 
-    def run(self, inputs: Tensors, state: State, path: PlainPath) -> tuple[Tensors, State]:
+    def trunk(self, inputs: Tensors, state: State, path: PlainPath) -> tuple[Tensor, State]:
         tokens, done = self.features(inputs, path), inputs["done"]
-        hidden, state = self.core.unroll(tokens, done, state, self.positional_encoder, path)
-        return heads.flat_outputs(self.policy, self.baseline, hidden, path), state
+        return self.core.unroll(tokens, done, state, self.positional_encoder, path)
 
 
 class TransformerLSTMModel(EncodingModel):
@@ -91,12 +90,8 @@ class TransformerLSTM(TransformerLSTMModel):
         self.baseline = nn.Linear(self.width, 1)
         self.initialise(config.initialisation)
 
-    def run(self, inputs: Tensors, state: State, path: PlainPath) -> tuple[Tensors, State]:
-        hidden, state = self.trunk(inputs, state, path)
-        return heads.flat_outputs(self.policy, self.baseline, hidden, path), state
 
-
-class HierarchicalTransformerLSTM(TransformerLSTMModel):
+class HierarchicalTransformerLSTM(TransformerLSTMModel, HierarchicalModel):
     """A choice among 20 strategies, of which the first 13 have labels, each with a policy head."""
 
     def __init__(self, observations: spaces.Dict, actions: spaces.Space, config: Any) -> None:
@@ -105,8 +100,3 @@ class HierarchicalTransformerLSTM(TransformerLSTMModel):
         self.policies = heads.strategy_policies(self.width, 20, self.num_actions)
         self.baseline = nn.Linear(self.width, 1)
         self.initialise(config.initialisation)
-
-    def run(self, inputs: Tensors, state: State, path: PlainPath) -> tuple[Tensors, State]:
-        hidden, state = self.trunk(inputs, state, path)
-        strategy, value = self.strategy_encoder(hidden), self.baseline(hidden)
-        return heads.hierarchical_outputs(strategy, self.policies, hidden, value, path), state
