@@ -149,7 +149,8 @@ def test_preemptible(reader, lab):
     with contextlib.closing(Site(lab, nodes=2)) as site:
         reader.env |= site.env
         reader.swaps = {"scavenge": "low"}
-        small = {"-n 8": "-n 2", "--cpus 4 --mem 8G": "--cpus 1"}
+        one_core = {"--cpus 4 --mem 8G": "--cpus 1"}
+        small = {"-n 8": "-n 2"} | one_core
         assert "#SBATCH" in reader.run("elasticrl sbatch", on_loopback, small)
         submitted = reader.run("elasticrl sbatch", on_loopback, small)
         array = re.search(r"job array (\d+)", submitted)[1]
@@ -158,7 +159,7 @@ def test_preemptible(reader, lab):
         reader.start("elasticrl status").until_said("2 peers")
         reader.run("elasticrl plot")
         reader.run("scontrol requeue")
-        added = reader.run("elasticrl sbatch", on_loopback, {"-n 4": "-n 1"})
+        added = reader.run("elasticrl sbatch", on_loopback, {"-n 4": "-n 1"} | one_core)
         added = re.search(r"job array (\d+)", added)[1]
         until_training(savedir, f"{array}_1", restarts=1, peers=3)
         until_training(savedir, f"{added}_0", restarts=0, peers=3)

@@ -40,7 +40,7 @@ def test_the_tools_and_extras_that_it_names_exist():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
     ]
-    assert set(",".join(re.findall(r"pip install .\.\[(.*?)]", text)).split(",")) <= set(extras)
+    assert set(",".join(re.findall(r"pip install -e .\.\[(.*?)]", text)).split(",")) <= set(extras)
     paths = set(re.findall(r"\b(?:tools|examples|tests)/[\w/]+\.\w+", text))
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
