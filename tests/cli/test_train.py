@@ -51,6 +51,7 @@ def test_two_peers_finish_a_run(lab):
     assert not list(lab.savedir.glob("*.address"))
 
 
+@pytest.mark.slow
 def test_local_peers_auto_starts_a_peer_on_each_core(lab):
     cores = sorted(os.sched_getaffinity(0))[:2]
     pinned = (

@@ -42,6 +42,7 @@ def test_ends_and_time_limits_match_envpool_stepped_by_hand(processes):
 
 
 @pytest.mark.parametrize("name", ["Pong-v5", "CartpoleBalance-v1", "MiniGrid-Empty-5x5-v0"])
+@pytest.mark.slow
 def test_it_trains_and_is_scored(solo, name):
     solo.train(f"env.name=envpool:{name}", "env.max_episode_steps=10", "total_steps=96")
     assert max(each["length"] for each in load_agent(solo.checkpoint).play(3).records) == 10

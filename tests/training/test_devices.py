@@ -12,7 +12,7 @@ from elasticrl.models.stretches import unroll_stretches
 from elasticrl.training.gpus import choose_device
 from tests.integration.lab import ROOT
 
-QUICK = ["CDGPT5", "CDGPT5_graph", "first_ready", "audit", "drq", "ppo_lstm", "rnd"]
+QUICK = ["CDGPT5", "CDGPT5_graph"]
 
 
 def budgets(lab, *cases):

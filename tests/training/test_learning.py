@@ -45,6 +45,7 @@ def test_memory_outlasts_an_unrolls_edge_and_works_in_evaluation(solo):
 
 @pytest.mark.parametrize("algorithm", ["impala", "appo", "ppo"])
 @pytest.mark.parametrize(("task", "enough"), [("TwoDials", 0.95), ("Aim", -0.15)])
+@pytest.mark.slow
 def test_every_algorithm_learns_every_kind_of_action(solo, algorithm, task, enough):
     settings = (f"algorithm={algorithm}", f"env.name=tests.toys:{task}-v0", "total_steps=8000")
     solo.train(*QUICK, *settings, "normalize_observations=true", "anneal_learning_rate=true")

@@ -20,6 +20,7 @@ def score(solo, puzzle, *settings, steps=4000, rate=1e-2):
 @pytest.mark.parametrize(
     ("low", "high"), [(10, 20), (-0.002, 0.001), (-5000, 5000), (2.4e9, 2.5e9)]
 )
+@pytest.mark.slow
 def test_a_continuous_policy_works_at_the_scale_of_its_bounds(solo, low, high):
     bounds = f"env.kwargs={{low:{low},high:{high}}}"
     assert score(solo, "Dial", bounds, steps=16000, rate=5e-3) > 0.9
@@ -39,6 +40,7 @@ def test_a_continuous_policy_works_at_the_scale_of_its_bounds(solo, low, high):
         ("shape:[28,28]", "a small image"),
     ],
 )
+@pytest.mark.slow
 def test_an_image_is_read_by_its_shape_and_bounds(solo, kwargs, words, capsys):
     assert score(solo, "Photo", f"env.kwargs={{{kwargs}}}", steps=8000, rate=5e-4) > 0.8
     assert words in capsys.readouterr().err
@@ -66,6 +68,7 @@ def test_the_order_of_words_is_read(solo):
 
 
 @pytest.mark.parametrize("algorithm", ["appo", "ppo"])
+@pytest.mark.slow
 def test_a_mixed_action_is_learned_under_a_mask_for_one_part(solo, algorithm):
     assert 0.95 < score(solo, "Panel", f"algorithm={algorithm}", steps=8000) <= 1
     player = load_agent(solo.checkpoint).player(greedy=True)
@@ -126,6 +129,7 @@ def scales(solo, tmp_path, name, *settings):
 
 @pytest.mark.parametrize("start", [3, 500])
 @pytest.mark.parametrize("what", ["reward", "observation"])
+@pytest.mark.slow
 def test_one_wild_value_is_named_and_does_no_lasting_harm(solo, tmp_path, capsys, what, start):
     usual = scales(solo, tmp_path, "usual")[what]
     assert "far beyond" not in capsys.readouterr().err
