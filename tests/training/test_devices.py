@@ -12,7 +12,7 @@ from elasticrl.models.stretches import unroll_stretches
 from elasticrl.training.gpus import choose_device
 from tests.integration.lab import ROOT
 
-QUICK = ["CDGPT5", "CDGPT5_graph"]
+QUICK = ["first_ready", "audit", "ppo_lstm", "rnd"]
 
 
 def budgets(lab, *cases):
@@ -21,9 +21,6 @@ def budgets(lab, *cases):
     for case, counts in found.items():
         assert counts["act_syncs"] == (case != "cloning_alone"), case
         assert 1 <= counts["learn_syncs"] <= 2, case
-    assert 0 < found["CDGPT5"]["act_ops"] <= 60
-    assert 0 < found["CDGPT5"]["learn_ops"] <= 400
-    assert found["CDGPT5_graph"]["act_ops"] <= 30
     return found
 
 
@@ -33,14 +30,18 @@ def on_stand_in(lab, tests):
     return lab.start("pytest", "-m", "pytest", file, *options, env=chosen).wait(timeout=500)
 
 
-def test_the_main_cases_keep_their_budgets(lab):
+def test_the_small_cases_keep_their_budgets(lab):
     assert list(budgets(lab, *QUICK)) == QUICK
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_every_algorithm_addon_and_model_keeps_its_budget(lab):
-    assert len(budgets(lab)) > 30
+    found = budgets(lab)
+    assert len(found) > 30
+    assert 0 < found["CDGPT5"]["act_ops"] <= 60
+    assert 0 < found["CDGPT5"]["learn_ops"] <= 400
+    assert found["CDGPT5_graph"]["act_ops"] <= 30
 
 
 def test_the_speed_ups_are_right_or_turn_themselves_off(lab):
