@@ -110,7 +110,7 @@ def _as_config(file: Path) -> DictConfig:
 
 
 def _needs_hydra(file: Path) -> bool:
-    """It takes a sixth of a second, mostly over its own configs, and a sweep loads hundreds."""
+    """Hydra is slow, mostly over its own configs, and a sweep loads one file many times."""
     return any(key in _FOR_HYDRA for key in read_yaml(file)) or b"@package" in file.read_bytes()
 
 
