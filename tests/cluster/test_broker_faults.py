@@ -1,5 +1,7 @@
 """Only joins need the broker."""
 
+import time
+
 import pytest
 
 from elasticrl.cluster import read_directory
@@ -36,6 +38,18 @@ def test_a_peer_dies_with_the_broker_it_hosts_and_a_frozen_one_still_finds_its_w
     c.thaw()
     assert rig.together(b, c) is b
     assert "Lost the broker" in b.log
+
+
+def test_a_peer_tells_a_silent_broker_from_its_own_standstill(rig):
+    rig.config["peer_timeout"] = 3.0
+    (a,) = rig.group("a")
+    a.freeze()
+    time.sleep(3.5)  # longer than a listing is trusted
+    a.thaw()
+    rig.together(a, updates=30)
+    assert "Lost the broker" not in a.log
+    rig.broker.freeze()
+    a.wait_log("Lost the broker")
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])

@@ -48,6 +48,7 @@ class BrokerLink:
         self._stuck: dict[Address, tuple[float, int]] = {}
         self._started = self._reminded = time.monotonic()
         self._answering = True
+        self._silent_since: float | None = None
         self._line = self._open()
 
     def own_host(self, connect_timeout: float) -> str | None:
@@ -98,7 +99,11 @@ class BrokerLink:
             self._line = self._open()
 
     def _log_outage(self) -> None:
-        answering = self.listing() is not None
+        answering, now = self.listing() is not None, time.monotonic()
+        self._silent_since = None if answering else self._silent_since or now
+        # It may be this process that stood still, as it does while an Atari game is loaded.
+        if self._silent_since and now - self._silent_since < _QUIET and not self._line.error:
+            return
         if answering and not self._answering:
             logger.info("The broker at %s is back", self._address)
         elif self._answering and not answering:
