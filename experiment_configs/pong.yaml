@@ -6,7 +6,7 @@ env:
 model: auto
 algorithm: ppo
 normalize_observations: true  # without the background, it learns several times sooner
-total_steps: 4e5
+total_steps: 8e5
 log_interval: 10
 checkpoint_interval: 60
 
@@ -20,10 +20,10 @@ unroll_length: 64
 ppo_epochs: 2
 ppo_clip: 0.2
 gae_lambda: 0.9
-discounting: 0.98
+discounting: 0.99
 rms_reward_norm: false
 reward_clip: 1
-entropy_cost: 0.01
+entropy_cost: 0.025  # at 0.01, a run may never find the winning return for one of the serves
 adam_learning_rate: 5e-4
 adam_eps: 1e-5
 anneal_learning_rate: true

@@ -55,6 +55,7 @@ class Task(NamedTuple):
 
 
 CATCHING = {"env": Catch, "unroll_length": 16, "batch_size": 8, "virtual_batch_size": 8}
+CATCHING |= {"discounting": 0.98, "entropy_cost": 0.01}
 TASKS = {
     "cartpole": Task("cartpole", 200_000, (PLAIN, COMPILED, WHOLE), {}),
     "bench_cartpole": Task("bench_cartpole", 400_000, (PLAIN, COMPILED, WHOLE), {}),

@@ -54,8 +54,8 @@ _WITH_TWO_WORKERS = {"threads": 1, "workers": 2}
 # beside the learner, in Sample Factory's own processes, was about as fast on a busy machine.
 _IN_TURN = {"threads": 2, "env_threads": 2}
 _SIDE_BY_SIDE = {"threads": 2, "workers": 1}
-# What `pong.yaml` says, and the scaling that our normaliser arrives at. With its 400k steps,
-# neither Sample Factory nor SB3 came near winning.
+# The settings with which Sample Factory reached +18: those of `pong.yaml` but for the discount and
+# the entropy, and the scaling that our normaliser arrives at.
 _PONG_RECIPE = _IN_TURN | {
     "epochs": 2,
     "learning_rate": 5e-4,
