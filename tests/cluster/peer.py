@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from elasticrl.cluster import Accumulator, Broker, ClusterConfig, Group, Progress, Rpc
+from elasticrl.cluster.membership import rules
 from elasticrl.cluster.membership.board import Board
 from elasticrl.errors import RunError
 from tests.cluster.traps import set_trap
@@ -33,6 +34,7 @@ class Peer:
         #: The sum of all payloads: replicated state that must match the steps.
         self.counted = 0.0
 
+        rules.PROTOCOL += spec.get("later_protocols", 0)
         config = ClusterConfig(**{"virtual_batch_size": 1} | spec["config"])
         rpc = Rpc()
         rpc.set_name(spec["name"])

@@ -2,19 +2,23 @@
 
 import pytest
 
-ROUND = ["before status", "after status", "after payloads", "during reduce", "after reduce"]
 JOIN = ["before prepare", "after rendezvous", "before switch", "before state", "during state"]
-#: A state of this many numbers is sent in two pieces.
+#: A state of this many numbers is sent in two pieces, and a gradient apart from the payloads.
 LARGE = 600_000
+#: By the model's size.
+ROUND = {
+    64: ["before status", "after status", "during reduce", "after reduce"],
+    LARGE: ["after payloads", "during reduce", "after reduce"],
+}
 
 
 def run_ids(*peers):
     return {event["run_id"] for peer in peers for event in peer.events("update")}
 
 
-@pytest.mark.parametrize("moment", ROUND)
-def test_a_kill_in_a_round(rig, moment):
-    a, b, c, d = rig.group("abcd", size=LARGE if moment == "during reduce" else 64)
+@pytest.mark.parametrize(("size", "moment"), [(s, each) for s in ROUND for each in ROUND[s]])
+def test_a_kill_in_a_round(rig, size, moment):
+    a, b, c, d = rig.group("abcd", size=size)
     d.command("trap", moment, "kill")
     d.wait_event("trapped")
     assert rig.together(a, b, c) is a
@@ -23,9 +27,10 @@ def test_a_kill_in_a_round(rig, moment):
     rig.together(b, c)
 
 
-def test_an_error_in_a_round_costs_no_member(rig):
-    a, b, c = rig.group("abc")
-    for count, moment in enumerate(ROUND, start=1):
+@pytest.mark.parametrize("size", ROUND)
+def test_an_error_in_a_round_costs_no_member(rig, size):
+    a, b, c = rig.group("abc", size=size)
+    for count, moment in enumerate(ROUND[size], start=1):
         for peer in (a, c):
             peer.command("trap", moment, "error")
             peer.wait_event("trapped", count)

@@ -75,7 +75,20 @@ def test_a_frame_reaches_just_its_targets(connect, pool, targets):
     assert [each and b"".join(each.pieces()) for each in got] == wanted
 
 
-@pytest.mark.parametrize("shape", [(), (5, 200), (100_000,)], ids=["scalar", "direct", "ring"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("sizes", [(0, 0, 0), (3, 0, 1001)])
+def test_one_pass_gathers_and_sums_as_two_do(connect, pool, dtype, sizes):
+    meshes, messages = connect(3), [os.urandom(size) for size in sizes]
+    plain = [torch.rand(1000, dtype=dtype) * scale for scale in (1e-3, 1.0, 1e3)]
+    joined = [each.clone() for each in plain]
+    list(pool.map(Mesh.all_reduce, meshes, plain))
+    gathered = pool.map(Mesh.gather_and_sum, meshes, messages, [sizes] * 3, joined)
+    assert list(gathered) == [messages] * 3
+    torch.testing.assert_close(joined[0], plain[0], rtol=3 * torch.finfo(dtype).eps, atol=0)
+    assert all(torch.equal(each, joined[0]) for each in joined)
+
+
+@pytest.mark.parametrize("shape", [(), (5, 200), (100_000,)], ids=str)
 def test_a_sum_is_the_same_bit_for_bit_on_all_ranks(connect, pool, shape):
     tensors = [torch.rand(shape) * scale for scale in (1e-3, 1.0, 1e3)]
     expected = sum(tensors)

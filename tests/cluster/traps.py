@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partialmethod
 
 from elasticrl.cluster.membership.builder import MeshBuilder
 from elasticrl.cluster.membership.epoch import Epoch
@@ -12,7 +13,7 @@ from elasticrl.cluster.net.transport import LinkError, Mesh
 STEPS = {
     "status": (Epoch, "exchange"),
     "payloads": (Mesh, "gather_sized"),
-    "reduce": (Mesh, "all_reduce"),
+    "reduce": (Mesh, "all_reduce", "gather_and_sum"),
     "state": (Mesh, "send"),
     "ask": (Matchmaker, "_ask"),
     "prepare": (MeshBuilder, "_build"),
@@ -26,8 +27,8 @@ STEPS = {
 def set_trap(moment, fault, announce):
     """`moment` is "before", "during" or "after" and a step. `fault` is kill, freeze or error."""
     when, step = moment.split(" ", 1)
-    owner, name = STEPS[step]
-    original = getattr(owner, name)
+    owner, *names = STEPS[step]
+    originals = {name: getattr(owner, name) for name in names}
 
     def strike():
         announce()
@@ -35,8 +36,9 @@ def set_trap(moment, fault, announce):
             raise LinkError("injected")
         os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
 
-    def trapped(self, *args):
-        setattr(owner, name, original)
+    def trapped(self, original, *args):
+        for name in names:
+            setattr(owner, name, originals[name])
         if when == "before":
             strike()
         if when == "during":  # The collective has been handed to Gloo.
@@ -46,4 +48,5 @@ def set_trap(moment, fault, announce):
             strike()
         return result
 
-    setattr(owner, name, trapped)
+    for name in names:
+        setattr(owner, name, partialmethod(trapped, originals[name]))

@@ -258,14 +258,15 @@ class Averager:
         self, table: Sequence[Report], decision: Decision, parcels: list[Parcel], mesh: Mesh
     ) -> None:
         taken = decision.batch.taken
-        sizes = [0] * len(table)
+        sizes, samples = [0] * len(table), 0
         for rank, index in taken:
-            sizes[rank] += table[rank].offers[index].payload_bytes
+            offer = table[rank].offers[index]
+            sizes[rank] += offer.payload_bytes
+            samples += offer.samples
+        flat = self.outbox.share_of_mean(parcels, samples)
         payloads = b"".join(parcel.payloads for parcel in parcels)
-        payloads = b"".join(mesh.gather_sized(payloads, sizes))
+        payloads = b"".join(self._gradients.all_reduce(flat, mesh, payloads, sizes))
         update, after = record(decision.best, self.members, table, taken, payloads)
-        flat = self.outbox.share_of_mean(parcels, update.samples)
-        self._gradients.all_reduce(flat, mesh)
         delivery = Delivery(update, after, flat.views, flat, decision.audited)
         if self.inbox.is_backed_up() and (parked := self._gradients.park(flat)):
             delivery = delivery._replace(grads=(), flat=None, parked=parked)

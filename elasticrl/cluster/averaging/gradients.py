@@ -124,18 +124,29 @@ class Gradients:
         flat.data.copy_(on_cpu)
         return flat
 
-    def all_reduce(self, flat: Flat, mesh: Mesh) -> None:
-        add_up = mesh.all_reduce_halved if self.is_halved else mesh.all_reduce
+    def all_reduce(
+        self, flat: Flat, mesh: Mesh, payloads: bytes, sizes: Sequence[int]
+    ) -> list[bytes]:
+        """Sum `flat` over the group, and return every member's `payloads`, which have `sizes`."""
         if flat.data.is_cpu:
-            add_up(flat.data)
-            return
+            return self._exchange(flat.data, mesh, payloads, sizes)
         # Kept only after success: a collective that failed may still write to it.
         pinned, self._pinned = self._pinned, None
         if pinned is None:
             pinned = torch.empty(self._length, dtype=self._dtype, pin_memory=flat.data.is_cuda)
-        add_up(pinned.copy_(flat.data))
+        gathered = self._exchange(pinned.copy_(flat.data), mesh, payloads, sizes)
         flat.data.copy_(pinned)
         self._pinned = pinned
+        return gathered
+
+    def _exchange(
+        self, values: torch.Tensor, mesh: Mesh, payloads: bytes, sizes: Sequence[int]
+    ) -> list[bytes]:
+        if mesh.is_small(values) and not self.is_halved:
+            return mesh.gather_and_sum(payloads, sizes, values)
+        gathered = mesh.gather_sized(payloads, sizes)
+        (mesh.all_reduce_halved if self.is_halved else mesh.all_reduce)(values)
+        return gathered
 
     def _buffer(self) -> Flat:
         try:

@@ -95,6 +95,7 @@ class Member:
             sort_order,
         )
         terms = {**terms, "IP version": 6 if ":" in host else 4}  # Gloo cannot mix the two.
+        terms[rules.PROTOCOL_TERM] = rules.PROTOCOL
         notice = Notice(card, group, terms=terms, **self._describe())
         self._board = Board(notice, store, broker, self._signer, config.peer_timeout, nudge)
         self._matchmaker = Matchmaker(self._board)

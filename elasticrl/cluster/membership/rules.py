@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from elasticrl.cluster.membership.notices import Card, Notice, Phase, View
 
+#: A term of admission. Raise the number with any change to what members send each other.
+PROTOCOL_TERM, PROTOCOL = "elasticrl's protocol", 2
+
 # Finding a group
 
 
@@ -18,6 +21,12 @@ def _standing(notice: Notice) -> tuple[Any, ...]:
 
 def objection(me: Notice, other: Notice) -> str | None:
     """Why the two cannot train together, if so."""
+    mine, theirs = (notice.terms.get(PROTOCOL_TERM, 1) for notice in (me, other))
+    if mine != theirs:
+        return (
+            f"it runs another release of elasticrl (protocol {theirs} there, and {mine} here). "
+            "Install one release on all peers, and start them again: the run resumes."
+        )
     differences = [
         f"{key} is {me.terms.get(key, 'unset')!r} here and {other.terms.get(key, 'unset')!r} there"
         for key in sorted({*me.terms, *other.terms})

@@ -205,16 +205,23 @@ class Mesh:
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Sum in place. After an error the tensor holds anything, and may still be written to."""
-        if not 0 < tensor.nbytes * self.size <= _DIRECT:
-            self._finish(self._group.allreduce([tensor]))
-            return
-        sent = tensor.expand(self.size, *tensor.shape).contiguous()
-        received = torch.empty_like(sent)
-        self._finish(self._group.alltoall_base(received, sent, [], []))
-        first, *others = received.unbind()
-        tensor.copy_(first)
+        self._finish(self._group.allreduce([tensor]))
+
+    def is_small(self, tensor: torch.Tensor) -> bool:
+        """Whether `gather_and_sum` is the quicker way for it."""
+        return tensor.nbytes * self.size <= _DIRECT
+
+    def gather_and_sum(
+        self, message: bytes, sizes: Sequence[int], tensor: torch.Tensor
+    ) -> list[bytes]:
+        """`gather_sized`, and `all_reduce` of a flat tensor, in one pass."""
+        values, length = tensor.numpy(), tensor.nbytes
+        parts = self.gather_sized(values.tobytes() + message, [length + size for size in sizes])
+        first, *others = (np.frombuffer(part, values.dtype, values.size) for part in parts)
+        values[:] = first
         for other in others:  # In one order, so that all ranks round alike.
-            tensor.add_(other)
+            values += other
+        return [part[length:] for part in parts]
 
     def all_reduce_halved(self, tensor: torch.Tensor) -> None:
         """`all_reduce` of a flat tensor, with bfloat16 on the wire.
