@@ -54,16 +54,15 @@ _WITH_TWO_WORKERS = {"threads": 1, "workers": 2}
 # beside the learner, in Sample Factory's own processes, was about as fast on a busy machine.
 _IN_TURN = {"threads": 2, "env_threads": 2}
 _SIDE_BY_SIDE = {"threads": 2, "workers": 1}
-# The settings with which Sample Factory reached +18: those of `pong.yaml` but for the discount and
-# the entropy, and the scaling that our normaliser arrives at.
+# The settings of `pong.yaml`, and the scaling that our normaliser arrives at.
 _PONG_RECIPE = _IN_TURN | {
     "epochs": 2,
     "learning_rate": 5e-4,
     "annealed_over": 800_000,
     "own_normaliser": True,
-    "discount": 0.98,
+    "discount": 0.99,
     "gae_lambda": 0.9,
-    "entropy": 0.01,
+    "entropy": 0.025,
     "gradient_limit": 0.5,
     "pixel_mean": 87.0,
     "pixel_scale": 25.5,
