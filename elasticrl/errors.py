@@ -38,10 +38,10 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
 
 
 def cause_of(error: Exception) -> str:
-    return str(getattr(error, "strerror", None) or error).rstrip(".")
+    return (str(getattr(error, "strerror", None) or error) or type(error).__name__).rstrip(".")
 
 
-def unwritable_savedir(folder: object, error: OSError) -> UserError:
+def unwritable_savedir(folder: object, error: Exception) -> UserError:
     return UserError(
         f"Cannot write to {folder}: {cause_of(error)}. "
         "Set savedir to a folder that you can write to, on a disk with free space."

@@ -5,15 +5,18 @@ import io
 import os
 import re
 import tempfile
+import urllib.parse
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, BinaryIO, cast
+from typing import IO, Any, BinaryIO, cast
 
 from elasticrl.errors import UserError, import_extra
 
 #: In a run's folder.
 CHECKPOINT = "checkpoint.tar"
+#: In a fork's folder: its settings, as a config that any command takes.
+FORK_CONFIG = "config.yaml"
 #: In the working directory: a link to the run that was started last.
 LATEST_RUN = "latest"
 #: In the local folder of a run that is saved to a URL: that URL.
@@ -27,6 +30,8 @@ def is_url(path: object) -> bool:
 
 def as_path(path: str | os.PathLike[str]) -> Path:
     """A URL gives a path with the same methods, which `os` and `open` do not take."""
+    if str(path).startswith(("file://", "local://")):
+        path = urllib.parse.unquote(str(path).partition("://")[2].removeprefix("localhost"))
     if not is_url(path):
         local = Path(path).expanduser()
         is_stand_in = os.path.islink(local) and os.path.isfile(local / URL_FILE)
@@ -41,6 +46,11 @@ def as_path(path: str | os.PathLike[str]) -> Path:
         url.fs  # noqa: B018
     except (ImportError, ValueError) as error:
         raise UserError(f"Cannot open {path}: {error}") from error
+    except TypeError as error:  # its client takes none of fsspec's usual options
+        raise UserError(
+            f"{path.partition('://')[0]}:// is not supported. Mount it, and give the folder; or "
+            "use an object store, such as s3://."
+        ) from error
     return cast(Path, url)
 
 
@@ -65,6 +75,33 @@ def entries(folder: Path) -> list[Path]:
         return list(folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def in_each_folder(parent: Path, name: str) -> list[Path]:
+    """`parent/*/name`. A URL's `glob` would take the brackets in `parent` for a pattern too."""
+    return [each / name for each in sorted(entries(parent)) if (each / name).exists()]
+
+
+def remove(file: Path) -> None:
+    """If it is there. A URL's own `unlink` takes its name for a pattern."""
+    with contextlib.suppress(FileNotFoundError):
+        cast(Any, file).fs.rm_file(cast(Any, file).path) if is_url(file) else file.unlink()
+
+
+def rename(file: Any, target: Any) -> None:
+    """Replaces `target`. A URL's own `rename` takes both names for patterns."""
+    if not is_url(file):
+        file.replace(target)
+    elif re.search(r"[*?[]", file.path):
+        file.fs.cp_file(file.path, target.path)
+        remove(file)
+    else:
+        file.rename(target)
+
+
+def state_folder() -> Path:
+    """For what this user's runs keep outside their own folders."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "elasticrl"
 
 
 @contextlib.contextmanager

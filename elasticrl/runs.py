@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import re
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,26 +12,27 @@ from typing import Any
 import torch
 
 from elasticrl.catalog import family_of
-from elasticrl.checkpoint.folder import read_header
-from elasticrl.checkpoint.format import Checkpoint, contents, read_checkpoint
 from elasticrl.config import DEFAULT_CONFIG, Config, load_config
 from elasticrl.config.composing import dotted
+from elasticrl.config.stored import config_of, stored_beside
 from elasticrl.errors import UserError
-from elasticrl.files import CHECKPOINT, absolute, as_path
+from elasticrl.files import CHECKPOINT, absolute, as_path, on_disk
 from elasticrl.models.contract import Model
-from elasticrl.registry import UNIMPORTABLE
 from elasticrl.reporting.grid import (
     describe_run,
     differing_keys,
+    distinct_runs,
     group_runs,
     require_runs,
-    settings_of,
 )
-from elasticrl.reporting.history import NoRows, read_evaluations, read_history
+from elasticrl.reporting.history import NoRows, read_history
 from elasticrl.reporting.scores import LAST_SHARE, score_groups
 from elasticrl.reporting.sink import Row, Sink
 from elasticrl.reporting.watchers import Callback, ProgressBar
-from elasticrl.saved import Agent, PathLike, config_of, configured_agent
+from elasticrl.run.evaluations import read_evaluations
+from elasticrl.run.folder import newest_header, read_checkpoint, saved_identity
+from elasticrl.run.format import Checkpoint, contents
+from elasticrl.saved import Agent, PathLike, configured_agent
 from elasticrl.signals import StopRequest, stop_request
 from elasticrl.training.assembly import Assembly
 from elasticrl.training.launch import run_peer
@@ -68,12 +68,18 @@ class Run:
     @functools.cached_property
     def evaluations(self) -> list[Row]:
         """A flat dict for each periodic evaluation, with the `steps` of the weights it played."""
-        return read_evaluations(self.savedir)
+        return read_evaluations(self.savedir, saved_identity(self.savedir))
 
     @property
     def parent(self) -> dict[str, Any] | None:
         """Of a fork: its first `checkpoint`, with that one's `run_id`, `version` and `steps`."""
-        return _description(self.savedir)["learner_state"].get("parent")
+        return describe_run(self.savedir).parent
+
+    @property
+    def changes(self) -> list[Row]:
+        """Each setting that a resume changed: the `steps`, its `key`, and `was` and `now`."""
+        run, fields = saved_identity(self.savedir), ("steps", "key", "was", "now")
+        return [dict(zip(fields, each, strict=False)) for each in (run.changes if run else ())]
 
     def __repr__(self) -> str:
         return f"Run({str(self.savedir)!r})"
@@ -109,7 +115,7 @@ class Runs(list[Run]):
         return score_groups(group_runs([run.savedir for run in self], by), metric, last)
 
     def _with_settings(self) -> Iterator[tuple[Run, Row]]:
-        settings = [settings_of(run.savedir) for run in self]
+        settings = [describe_run(run.savedir).settings for run in self]
         keys = [*differing_keys(settings), "seed"]
         for run, own in zip(self, settings, strict=True):
             yield run, {"run": str(run.savedir)} | {key: own.get(key) for key in keys}
@@ -152,6 +158,7 @@ def train(
     if not assemblies:
         return _finished_run(config)
     config, task, replica = assemblies[-1]
+    config = config.changed(seed=replica.identity.seed)
     run = Run(as_path(config.savedir), config)
     run.agent = Agent(config, task, replica.runner.model.cpu().eval())
     return run
@@ -172,20 +179,26 @@ def load_run(savedir: PathLike, **settings: Any) -> Run:
     for key in checkpoint["flags"].keys() - vars(config).keys():
         if not hasattr(config, key):  # the key of a component that cannot be imported here
             setattr(config, key, checkpoint["flags"][key])
+    if Path(config.localdir).is_relative_to(config.savedir):  # the folder may have been moved
+        config.localdir = str(on_disk(folder) / Path(config.localdir).relative_to(config.savedir))
+    config.savedir = str(folder)
     return Run(folder, config)
 
 
 def load_runs(folder: PathLike, **settings: Any) -> Runs:
     """Every run in or below `folder`, in order of their paths. `settings` are as `load_run`'s."""
-    return Runs(load_run(savedir, **settings) for savedir in require_runs(absolute(folder)))
+    runs = distinct_runs(require_runs(absolute(folder)))
+    return Runs(load_run(run.savedir, **settings) for run in runs)
 
 
 def _description(savedir: Path) -> Checkpoint:
     """The checkpoint without its tensors; or, before the first is saved, only its flags."""
+    if header := newest_header(savedir):
+        return header
+    if flags := describe_run(savedir).flags:
+        return contents({}, flags, sealed=False)
     if (savedir / CHECKPOINT).exists():
-        return read_checkpoint(savedir, header_only=True)
-    if meta := describe_run(savedir):
-        return contents({}, meta["flags"])
+        return read_checkpoint(savedir)  # which says what is wrong with it
     raise UserError(f"{savedir} holds no run. Give a savedir, such as runs/elasticrl/cartpole.")
 
 
@@ -196,35 +209,12 @@ def _configured(recipe: PathLike | None, settings: Mapping[str, Any]) -> Config:
     if recipe is not None or not any(key.partition(".")[0] == "env" for key in settings):
         return load_config(os.fspath(recipe or DEFAULT_CONFIG), changes=settings)
     first = load_config(None, changes={"model": "auto"} | dict(settings))
-    group = re.sub(r"[^\w-]+", "-", re.split(r"[:.]", first.env.name.partition(" ")[0])[-1]).strip(
-        "-"
-    )
-    usual = {"model": family_of(first).default_model, "group": group or "run"}
-    return load_config(None, changes=usual | dict(settings))
+    return load_config(None, changes={"model": family_of(first).default_model} | dict(settings))
 
 
 def _finished_run(config: Config) -> Run:
-    """A loop over settings that forgot to change the folder must not get one run many times."""
     savedir = as_path(config.savedir)
-    header = read_header(savedir / CHECKPOINT) or read_checkpoint(savedir)
-    saved = config_of(header, given=config.given)
-    advice = "Give this one its own group or savedir, or call load_run."
-    keys = [key for key, role in config.roles().items() if role.export or role.path]
-    passed_over = {"total_steps", "savedir", "localdir"}
-    passed_over |= saved.model_settings().keys() if config.warmstart_from_path else set()
-    changes = config.changes_since(saved, also=[*keys, "autocast"])
-    if told := [
-        text for key, text in changes.items() if key not in passed_over and not config.connect
-    ]:
-        raise UserError(
-            f"{savedir} holds a finished run with other settings ({', '.join(told)}). {advice}"
-        )
-    if not config.connect and any(name.startswith(UNIMPORTABLE) for _, name in config.given):
-        raise UserError(
-            f"{savedir} holds a finished run, and there is no telling whether it had the same "
-            f"lambdas or local classes. {advice}"
-        )
-    return Run(savedir, saved)
+    return Run(savedir, stored_beside(config, _description(savedir)).changed(savedir=str(savedir)))
 
 
 @contextlib.contextmanager

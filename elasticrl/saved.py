@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from elasticrl import registry
 from elasticrl.catalog import Task, build_model, family_of, find_task
-from elasticrl.checkpoint.format import Checkpoint, misfit, read_checkpoint
-from elasticrl.config import Config, from_flags
-from elasticrl.config.schema import Components
+from elasticrl.config import Config
+from elasticrl.config.references import read_again
+from elasticrl.config.stored import config_of
 from elasticrl.envs import EnvPool
 from elasticrl.envs.retiring import Retiring
 from elasticrl.errors import UserError
@@ -22,6 +21,8 @@ from elasticrl.models.contract import Model
 from elasticrl.models.runner import Runner
 from elasticrl.models.uniform import Uniform
 from elasticrl.playing import Player
+from elasticrl.run.folder import read_checkpoint
+from elasticrl.run.format import Checkpoint, misfit
 
 MOST_ENVIRONMENTS = 32
 PathLike = str | os.PathLike[str]
@@ -141,41 +142,33 @@ def load_agent(path: PathLike, overrides: Sequence[str] = ()) -> Agent:
 
 
 def agent_of(
-    checkpoint: Checkpoint,
-    path: PathLike,
-    overrides: Sequence[str] = (),
-    given: Components | None = None,
+    checkpoint: Checkpoint, path: PathLike, overrides: Sequence[str] = (), **options: Any
 ) -> Agent:
-    """`given` are the objects that it was trained with, where they cannot be imported."""
-    return configured_agent(config_of(checkpoint, overrides, given=given), checkpoint, path)
+    """`options` go to `config_of`."""
+    return configured_agent(config_of(checkpoint, overrides, **options), checkpoint, path)
 
 
 def configured_agent(config: Config, checkpoint: Checkpoint, path: PathLike) -> Agent:
+    config.require_trust("env", "tasks", "model")
+    config = read_again(config)
     config.check_values()
     task = find_task(config)
     model = build_model(without_sources(config), task)
+    if misfit(model, checkpoint["learner_state"]["model"]):
+        config.require_trust("algorithm")  # which may have its own idea of `model=auto`
     load_weights(model, checkpoint, path)
     return Agent(config, task, model.eval())
 
 
-def load_model(path: PathLike) -> Model:
+def load_model(path: PathLike, **settings: Any) -> Model:
     """A trained model, on the CPU and ready to call: `model(inputs, state)`.
 
     Args:
         path: a checkpoint, a run's folder or an export.
+        settings: changes to its own, as `train` takes them. Someone else's policy may need you
+            to name its code: `model="room:Table"`.
     """
-    return load_agent(path).model
-
-
-def config_of(checkpoint: Checkpoint, overrides: Sequence[str] = (), **options: Any) -> Config:
-    """The settings that describe a checkpoint's weights. `options` go to `from_flags`."""
-    flags = {"auto_version": 1} | checkpoint["flags"]
-    if not checkpoint["format"]:  # another trainer's, which a plug-in may know how to read
-        for name in registry.names("migrations"):
-            flags = flags | registry.load("migrations", name)(
-                checkpoint["learner_state"]["model"], flags
-            )
-    return from_flags(flags, overrides, **options)
+    return agent_of(read_checkpoint(path), path, changes=settings).model
 
 
 def without_sources(config: Config) -> Config:

@@ -1,5 +1,5 @@
 """For programs that import these from where the first release had them."""
 
-from elasticrl.checkpoint.format import read_checkpoint
+from elasticrl.run.folder import read_checkpoint
 
 __all__ = ["read_checkpoint"]

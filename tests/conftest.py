@@ -1,5 +1,8 @@
+import atexit
 import gc
 import os
+import shutil
+import tempfile
 
 import pytest
 
@@ -8,6 +11,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["WANDB_MODE"] = "offline"
 # So that no test reads or makes the user's own token.
 os.environ["ELASTICRL_TOKEN"] = "token-for-tests"
+# Nor the user's seal, nor a rescued state.
+_HOME = tempfile.mkdtemp(prefix="elasticrl-tests-")
+os.environ["XDG_CONFIG_HOME"], os.environ["XDG_STATE_HOME"] = f"{_HOME}/config", f"{_HOME}/state"
+atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True, scope="module")

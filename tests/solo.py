@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from elasticrl.checkpoint.format import read_checkpoint
 from elasticrl.config import load_config
+from elasticrl.run.folder import read_checkpoint
 
 
 class NeverStop:

@@ -147,7 +147,7 @@ def test_a_finished_run_is_returned_only_for_its_own_settings():
     first = elasticrl.train("debug", total_steps=32, seed=1)
     assert elasticrl.train("debug", total_steps=32, seed=1).metrics == first.metrics
     for change in ({"seed": 2}, {"entropy_cost": 0.5}, {"actor_batch_size": 8}):
-        with pytest.raises(UserError, match="finished run with other settings"):
+        with pytest.raises(UserError, match=rf"holds .*\({next(iter(change))} was"):
             elasticrl.train("debug", total_steps=32, **{"seed": 1} | change)
 
 

@@ -6,12 +6,13 @@ from gymnasium import spaces
 
 from elasticrl.addons.config import KickstartingConfig
 from elasticrl.algorithms.addons import Addon
-from elasticrl.checkpoint.format import read_checkpoint
+from elasticrl.config.stored import stored_beside
 from elasticrl.envs.masks import observed
 from elasticrl.errors import UserError
 from elasticrl.models.contract import State, Tensors
 from elasticrl.models.runner import Runner
-from elasticrl.saved import agent_of
+from elasticrl.run.folder import read_checkpoint
+from elasticrl.saved import configured_agent
 from elasticrl.stats import Statistics
 
 TEACHER_LOGITS = "teacher_logits"
@@ -28,7 +29,15 @@ class Kickstarting(Addon):
         if not config.kickstarting_path:
             raise UserError("Kickstarting needs a teacher: set kickstarting_path=CHECKPOINT.")
         path = config.kickstarting_path
-        self._agent = agent = agent_of(read_checkpoint(path), path, given=config.given)
+        checkpoint = read_checkpoint(path)
+        teacher = stored_beside(config, checkpoint)
+        try:
+            teacher.require_trust("env", "tasks", "model")
+        except UserError as error:
+            raise UserError(
+                f"{error} (to `elasticrl export {path} FOLDER`, and let that folder teach)"
+            ) from error
+        self._agent = agent = configured_agent(teacher, checkpoint, path)
         theirs = observed(agent.task.observations)
         reads = agent.model.observation_keys or tuple(theirs)
         sees_the_same = all(

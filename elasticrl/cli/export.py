@@ -44,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _export(args: argparse.Namespace, folder: Path) -> None:
-    from elasticrl.checkpoint.format import progress_of, read_checkpoint
+    from elasticrl.run.folder import read_checkpoint
+    from elasticrl.run.format import progress_of
     from elasticrl.saved import agent_of
     from elasticrl.sharing.export import drafting, write_export
 
@@ -57,7 +58,9 @@ def _export(args: argparse.Namespace, folder: Path) -> None:
             score = {"seed": args.seed, "greedy": args.greedy, **playing.measure(agent, args)}
             withheld = write_export(agent, progress_of(checkpoint), score, draft, args.license)
         if withheld:
-            log.warning("Left out, for pointing into this machine: %s.", ", ".join(withheld))
+            log.warning(
+                "Left out, as secret or pointing into this machine: %s.", ", ".join(withheld)
+            )
     if args.video:
         print(playing.film_in_words(film, folder / f"replay.{args.video}"))
     print(f"{playing.score_in_words(score, agent)}\nExported to {folder}", flush=True)

@@ -9,6 +9,7 @@ import signal
 import sys
 import zlib
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import hydra
@@ -19,13 +20,17 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from elasticrl.cli.lifetime import Train, run_until_stopped
-from elasticrl.cli.pinning import literal
+from elasticrl.cli.pinning import is_secret_word, literal
 from elasticrl.cli.settings import config_from
+from elasticrl.config import Config
 from elasticrl.config.limits import check_override
-from elasticrl.config.loading import NAMING_KEYS
+from elasticrl.config.loading import DEFAULT_CONFIG, NAMING_KEYS
 from elasticrl.config.overrides import hydra_cause, is_for_hydra, key_of, quoted
 from elasticrl.errors import UserError
 from elasticrl.files import on_disk
+from elasticrl.privacy import fingerprint
+from elasticrl.reporting.config import group_name
+from elasticrl.run.admission import differences
 from elasticrl.signals import LEAVE_SIGNALS
 
 #: Of a job's name, which is also a folder's and part of a group's.
@@ -39,6 +44,8 @@ def run_all(args: argparse.Namespace, train: Train) -> int:
     sweeps = {key: values for key, values in sweeps.items() if not key.startswith("hydra")}
     fixed = [w for w in args.overrides if w not in for_hydra and key_of(w) not in sweeps]
     base = argparse.Namespace(**vars(args) | {"overrides": fixed})
+    if "env.name" in sweeps:  # which then cannot name the grid
+        base.config_name = base.config_name or DEFAULT_CONFIG
     # A swept component may be what declares another key.
     named = [f"{key}={values[0]}" for key, values in sweeps.items() if key in NAMING_KEYS]
     unswept = config_from(base, *named)
@@ -104,12 +111,13 @@ def _jobs(
     """Each job's own overrides, by its name. A mistake in any is refused before one starts."""
     choices = ([f"{key}={value}" for value in values] for key, values in sweeps.items())
     grid = {picks: config_from(base, *picks) for picks in itertools.product(*choices) if picks}
+    _require_one_experiment_in_a_group(grid.values())
     savedirs = Counter(config.savedir for config in grid.values())
     plain_names = Counter(_for_hydra(",".join(picks)) for picks in grid)
     jobs = {}
     for picks, config in grid.items():
         whole = ",".join(picks)
-        name = whole.replace("/", "_")
+        name = ",".join(map(_discreet, picks)).replace("/", "_")
         if plain_names[_for_hydra(whole)] > 1 or len(os.fsencode(name)) > MOST_NAME_BYTES:
             start = name.encode(errors="replace")[:200].decode(errors="ignore")
             name = f"{start}-{zlib.crc32(os.fsencode(whole)):08x}"
@@ -119,6 +127,25 @@ def _jobs(
             own.append(literal("savedir", f"{config.savedir}/{name}"))
             own.append(literal("group", f"{config.group}-{name}"))
     return jobs
+
+
+def _discreet(pick: str) -> str:
+    """A job's name is shown to wandb and to SLURM."""
+    key, _, text = pick.partition("=")
+    return f"{key}={fingerprint(text)}" if is_secret_word(pick) else pick
+
+
+def _require_one_experiment_in_a_group(configs: Iterable[Config]) -> None:
+    firsts: dict[tuple[str, str], dict[str, Any]] = {}
+    for config in (each for each in configs if each.connect):
+        terms = config.update_settings(also=["seed"])
+        first = firsts.setdefault((config.connect, group_name(config)), terms)
+        if keys := [change.key for change in differences(first, terms)]:
+            raise UserError(
+                f"With connect, these jobs would be peers of one run, but they differ in "
+                f"{', '.join(keys)}. For peers, sweep 'local_name=range(N)' instead. For separate "
+                f"runs, leave out connect, or add 'group={config.group}-${{{keys[0]}}}'."
+            )
 
 
 def _for_hydra(name: str) -> str:

@@ -3,7 +3,8 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from elasticrl.cli.settings import config_from
+from elasticrl.cli.settings import config_file, config_from
+from elasticrl.privacy import holds_secret
 
 if TYPE_CHECKING:
     from elasticrl.config import Config
@@ -11,12 +12,11 @@ if TYPE_CHECKING:
 
 def peer_arguments(args: argparse.Namespace, config: "Config") -> list[str]:
     """The user's own words, and then the run's name and paths as they were worked out here."""
-    from elasticrl.config.loading import config_options, find_config_file
+    from elasticrl.config.loading import config_options
 
-    file = find_config_file(args.config_name, args.config_path)
     keys = ["project", "group", *(key for key in config.paths() if key != "localdir")]
     pinned = [literal(key, getattr(config, key)) for key in keys]
-    return [*config_options(file), *args.overrides, *pinned]
+    return [*config_options(config_file(args)), *args.overrides, *pinned]
 
 
 def literal(key: str, text: str) -> str:
@@ -26,6 +26,20 @@ def literal(key: str, text: str) -> str:
     text = uninterpolated(text)
     needs_quotes = text in ("null", "None") or text.startswith(("'", '"'))
     return f"{key}={quoted(text) if needs_quotes else text}"
+
+
+def is_secret_word(word: str) -> bool:
+    """Whether `key=value` has a secret in it, at any depth."""
+    from elasticrl.config.overrides import parse_value
+    from elasticrl.config.typed import Typed
+    from elasticrl.nest import map_leaves
+
+    key, _, text = word.partition("=")
+    value = parse_value(key, text, is_text=not text.startswith(("{", "[")))
+    value = map_leaves(lambda leaf: leaf.value if isinstance(leaf, Typed) else leaf, value)
+    for part in reversed(key.split(".")[1:]):
+        value = {part: value}
+    return holds_secret(key.partition(".")[0], value)
 
 
 def shared_names(args: argparse.Namespace, config: "Config") -> list[str]:

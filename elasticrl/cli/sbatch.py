@@ -9,8 +9,8 @@ import sys
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from elasticrl.cli.pinning import literal, peer_arguments, shared_names
-from elasticrl.cli.settings import add_config_file_arguments, config_from
+from elasticrl.cli.pinning import is_secret_word, literal, peer_arguments, shared_names
+from elasticrl.cli.settings import add_config_file_arguments, config_file, config_from, config_name
 from elasticrl.errors import UserError
 from elasticrl.files import on_disk
 
@@ -88,6 +88,8 @@ def run(args: argparse.Namespace) -> int:
         _submit(args, config, peers, broker)
         return 0
     sys.stdout.buffer.write(texts[0].encode(errors="surrogateescape"))
+    for name, word in (peers.secret_variables() if peers else {}).items():
+        print(f"The script needs: export {name}={word.partition('=')[0]}=...", file=sys.stderr)
     if texts[1:]:
         print(f"These peers need a broker job, which would be:\n\n{texts[1]}", file=sys.stderr)
     return 0
@@ -99,7 +101,7 @@ def _keys(args: argparse.Namespace) -> list[str]:
     from elasticrl.config.overrides import key_of
 
     naming = [word for word in args.passed_through if key_of(word) in NAMING_KEYS]
-    return [*load_config(args.config_name, args.config_path, naming, checked=False).to_flags()]
+    return [*load_config(config_name(args), args.config_path, naming, checked=False).to_flags()]
 
 
 def _peers(args: argparse.Namespace, config: "Config", options: list[str]) -> "Script":
@@ -114,7 +116,15 @@ def _peers(args: argparse.Namespace, config: "Config", options: list[str]) -> "S
     savedir, arguments = on_disk(config.savedir), peer_arguments(args, config)
     if not config.connect:
         arguments.append(literal("connect", f"@{Records(savedir).address}"))
-    return peers_script(f"{config.project}/{config.group}", savedir, args.peers, options, arguments)
+    secrets = list(filter(is_secret_word, arguments))
+    exports = [option.partition("=")[2] for option in options if option.startswith("--export=")]
+    if secrets and exports and "ALL" not in exports[-1].upper().split(","):
+        raise UserError(
+            f"{secrets[0].partition('=')[0]} is a secret, which reaches the job through its "
+            "environment. Put ALL in --export, or the setting in a config file."
+        )
+    name = f"{config.project}/{config.group}"
+    return peers_script(name, savedir, args.peers, options, arguments)._replace(secrets=secrets)
 
 
 def _broker(args: argparse.Namespace, config: "Config", options: list[str]) -> "Script":
@@ -137,7 +147,7 @@ def _submit(
     args: argparse.Namespace, config: "Config", peers: "Script | None", broker: "Script | None"
 ) -> None:
     from elasticrl.cluster.net.signing import load_token
-    from elasticrl.config.loading import find_config_file
+    from elasticrl.config.stored import check_folder
     from elasticrl.slurm import submission
     from elasticrl.slurm.code import SUBMITTED_CODE, record_code
     from elasticrl.slurm.records import Records
@@ -151,7 +161,9 @@ def _submit(
     submission.warn_unless_shared(savedir)
     records = Records(savedir)
     if peers:
-        file = find_config_file(args.config_name, args.config_path)
+        check_folder(config)
+        records.claim(config.update_settings(also=["seed"]))
+        file = config_file(args)
         record = record_code(records.folder, file, config.env.name.rpartition(":")[0])
         peers = peers._replace(variables={SUBMITTED_CODE: str(record)})
     jobs = submission.submit_run(records, peers, broker)

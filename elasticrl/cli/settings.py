@@ -1,6 +1,7 @@
 """The options that choose a config, for every command that takes one."""
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -16,9 +17,8 @@ def add_config_file_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config-name",
         "-cn",
-        default="nethack",
         metavar="NAME",
-        help="a shipped config or one in --config-path (default: %(default)s)",
+        help="a shipped config or one in --config-path (default: nethack)",
     )
     parser.add_argument(
         "--config-path",
@@ -31,4 +31,17 @@ def add_config_file_arguments(parser: argparse.ArgumentParser) -> None:
 def config_from(args: argparse.Namespace, *more: str) -> "Config":
     from elasticrl.config import load_config
 
-    return load_config(args.config_name, args.config_path, [*args.overrides, *more])
+    return load_config(config_name(args), args.config_path, [*args.overrides, *more])
+
+
+def config_name(args: argparse.Namespace) -> str | None:
+    """With no file, the settings have their defaults, which are the default config's."""
+    from elasticrl.config import DEFAULT_CONFIG
+
+    return args.config_name or (DEFAULT_CONFIG if args.config_path else None)
+
+
+def config_file(args: argparse.Namespace) -> Path:
+    from elasticrl.config.loading import DEFAULT_CONFIG, find_config_file
+
+    return find_config_file(args.config_name or DEFAULT_CONFIG, args.config_path)

@@ -62,14 +62,16 @@ def _train(args: argparse.Namespace, stop: StopRequest) -> bool:
 def _supervise(
     args: argparse.Namespace, config: "Config", shares: list[Share], stop: StopRequest
 ) -> bool:
+    from elasticrl.config.stored import check_folder, lease_folder
     from elasticrl.reporting.text_log import ScreenHandler, logging_to
     from elasticrl.supervisor.loop import Supervisor
 
+    check_folder(config)
     arguments, broker, needed = peer_arguments(args, config), None, 1
     if not config.connect:
         if (needed := config.min_peers) > len(shares):
             raise UserError(f"min_peers={needed} would wait for ever with --peers {len(shares)}.")
-        _refuse_a_folder_in_use(config)
+        lease_folder(config).close()  # before another run's broker loses its announcement
         announcement = _fresh_announcement(on_disk(config.savedir))
         arguments.append(literal("connect", f"@{announcement}"))
         listen = ["127.0.0.1:0", f"--announce={announcement}"]
@@ -83,13 +85,6 @@ def _supervise(
 
         # The first peer to finish ends the others, and one of those may have been evaluating.
         return finish_evaluations(config, stop)
-
-
-def _refuse_a_folder_in_use(config: "Config") -> None:
-    """Before the other run's broker loses its announcement."""
-    from elasticrl.training.tenancy import Tenancy
-
-    Tenancy(config).close()
 
 
 def _fresh_announcement(savedir: Path) -> Path:

@@ -14,7 +14,6 @@ from elasticrl.cluster.averaging.contributor import Contributor
 from elasticrl.cluster.averaging.gradients import Gradients
 from elasticrl.cluster.averaging.inbox import Delivery, Snapshot
 from elasticrl.cluster.averaging.provisional import Provisional
-from elasticrl.cluster.averaging.rounds import Rules
 from elasticrl.cluster.averaging.weights import Weights
 from elasticrl.cluster.config import ClusterConfig
 from elasticrl.cluster.group import Group
@@ -68,6 +67,7 @@ class Accumulator:
         self._wants_state = self._has_new_state = False
         self._state: Any = None
         self._left_by = math.inf
+        self._before_new_state: Callable[[Progress], None] = lambda _: None
 
     # Setting up
 
@@ -83,11 +83,11 @@ class Accumulator:
         keys = ("virtual_batch_size", "virtual_batch_exact", "max_gradient_lag", "gradient_dtype")
         self._gradients.is_halved = config.gradient_dtype == "bfloat16"
         self.set_settings({key: getattr(config, key) for key in keys})
-        self._averager.own_rules = Rules(
-            config.virtual_batch_size,
-            config.virtual_batch_exact,
-            config.max_gradient_lag,
-            config.min_peers,
+        self._averager.own_rules = self._averager.own_rules._replace(
+            virtual_batch_size=config.virtual_batch_size,
+            exact=config.virtual_batch_exact,
+            max_lag=config.max_gradient_lag,
+            min_peers=config.min_peers,
         )
         self._averager.resync_interval = config.resync_interval
 
@@ -136,6 +136,21 @@ class Accumulator:
         Peers then take the other run's state, where otherwise two runs never merge.
         """
         self._averager.provisional = Provisional(seconds)
+
+    def set_seed(self, seed: int | None) -> None:
+        """Name the `seed` of the run that this peer holds, at any time.
+
+        Peers with two seeds never meet. One with None may join any run whose state it takes.
+        """
+        self._averager.seed = seed
+
+    def set_last_step(self, steps: int) -> None:
+        """Make no update after the one that reaches this many `steps`."""
+        self._set_rule(steps, "The last step", last_step=steps)
+
+    def before_new_state(self, callback: Callable[[Progress], None]) -> None:
+        """`callback` gets a state's progress just before that replaces this peer's parameters."""
+        self._before_new_state = callback
 
     def set_model_version(self, version: int) -> None:
         """moolib's form of `set_progress`: the weights have had `version` updates."""
@@ -248,6 +263,7 @@ class Accumulator:
             assert snapshot is not None
             self._inbox.applied = snapshot.progress
             self._sync.installed()
+        self._before_new_state(snapshot.progress)
         self._state = self._weights.load_state(snapshot.frame)
         self._gradients.clear()
         self._has_new_state, self._wants_state = True, False
@@ -345,7 +361,11 @@ class Accumulator:
         """After leaving: false if a member that stays has this version, or if this peer never
         held the group's model or was found to hold a damaged one."""
         covered = self._shared.left_in_order and self._averager.covered
-        return self._sync.ever_held and not self._sync.corrupt and not covered
+        return self.is_sound() and not covered
+
+    def is_sound(self) -> bool:
+        """Whether this peer has held the group's model, and no audit has found its copy damaged."""
+        return self._sync.ever_held and not self._sync.corrupt
 
     def close(self) -> None:
         """Leave the group, which ends it for this peer."""

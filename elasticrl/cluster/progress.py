@@ -54,3 +54,5 @@ class Update:
     dropped: Dropped
     #: Peers that called `skip_gradients` since the previous update.
     skipped: int = 0
+    #: Names the membership that made it. Histories can part only where this changes.
+    epoch: str = ""

@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from elasticrl.config.schema import CORE, Config, settings_of
 from elasticrl.envs.config import EnvConfig
 from elasticrl.errors import UserError
+from elasticrl.privacy import FROM_ENVIRONMENT
 
 
 def keys_in_use(config: Config) -> list[str]:
@@ -23,6 +24,7 @@ def keys_in_use(config: Config) -> list[str]:
 
 def as_yaml(config: Config) -> str:
     flags = config.to_flags()
+    flags.pop(FROM_ENVIRONMENT, None)
     used = {key: flags.pop(key) for key in keys_in_use(config)}
     rest = "\n# For components that this run does not use.\n"
     return OmegaConf.to_yaml(used) + rest + OmegaConf.to_yaml(flags)

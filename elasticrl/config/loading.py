@@ -2,27 +2,29 @@
 
 import inspect
 import os
+import re
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, get_origin
 
 import coolname
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from elasticrl import registry
 from elasticrl.config.composing import compose, with_names
 from elasticrl.config.limits import check_values
-from elasticrl.config.overrides import is_for_hydra, key_of, parse_value
+from elasticrl.config.overrides import is_for_hydra, key_of, parse_value, uninterpolated
+from elasticrl.config.references import from_variables, referring, remembering, resolved
 from elasticrl.config.schedules import refuse_overruled
-from elasticrl.config.schema import Components, Config
+from elasticrl.config.schema import Components, Config, Doubts, Reference
 from elasticrl.config.typed import settled, with_typed_arguments
 from elasticrl.config.values import alternatives, build, key_types, unknown_key
 from elasticrl.config.yaml_files import composed
 from elasticrl.errors import UserError, suggestion
-from elasticrl.files import absolute, as_path, is_url, on_disk
+from elasticrl.files import FORK_CONFIG, absolute, as_path, is_url, on_disk
+from elasticrl.privacy import by_place, references_in
+from elasticrl.run.folder import newest_header
 
 DEFAULT_CONFIG = "nethack"
 NAMING_KEYS = (*registry.KEYS.values(), "env", "tasks")
@@ -47,24 +49,47 @@ def load_config(
 ) -> Config:
     """`name` is a YAML file in `folder`, which defaults to the shipped configs.
 
+    With no file, the run is named after its environment, if it is given one.
+
     `overrides` are `key=value` texts. `changes` are values from Python, by key, with objects for
     components if you like. Unless `checked`, only keys and types must be right.
     """
     file = find_config_file(name, folder) if name else None
-    written = {"group": file.stem} | composed(file, shipped_configs()) if file else {}
+    written = {"group": None} | (_written_in(file) if file else {})
     schema, values = _filled(written, overrides, changes or {}, {}, drops_unknown=False)
     if values["group"] is None and file:
         values["group"] = file.stem
+    elif values["group"] is None and {"env", "env.name"} & {
+        *map(key_of, overrides),
+        *(changes or ()),
+    }:
+        values["group"] = _group_for(build(schema, resolved(_with_uid(_without_nulls(values)))))
     if isinstance(values["savedir"], str) and is_url(named := as_path(values["savedir"])):
         values["savedir"] = str(named)  # `latest` may stand for one
-    config: Config = build(schema, _resolved(_without_nulls(values)))
+    values = _with_uid(_without_nulls(values))
+    config: Config = build(schema, resolved(values))
     if checked:
         config.check()
         refuse_overruled(config, [*(changes or ()), *map(key_of, overrides)])
     for key, path in config.paths().items():
         is_local = key == "localdir" and is_url(path)
         setattr(config, key, str(on_disk(path) if is_local else absolute(path)))
-    return config
+    return remembering(config, from_variables(values))
+
+
+def _written_in(file: Path) -> dict[str, Any]:
+    """A fork's own file means the folder that it lies in, wherever that has been taken."""
+    written = composed(file, shipped_configs())
+    if file.name == FORK_CONFIG and "savedir" in written:
+        header = newest_header(file.parent)
+        if header and header["learner_state"].get("parent"):
+            written["savedir"] = uninterpolated(str(file.parent))
+    return written
+
+
+def _group_for(config: Config) -> str:
+    name = re.split(r"[:.]", config.env.name.partition(" ")[0])[-1]
+    return re.sub(r"[^\w-]+", "-", name).strip("-") or "run"
 
 
 def from_flags(
@@ -72,11 +97,26 @@ def from_flags(
     overrides: Sequence[str] = (),
     changes: Mapping[str, Any] | None = None,
     given: Components | None = None,
+    doubts: Doubts = Config.doubts,
 ) -> Config:
-    """The settings in a checkpoint, ours or hihack's. Keys that we do not know are left out."""
-    schema, values = _filled(flags, overrides, changes or {}, given or {}, drops_unknown=True)
+    """The settings in a checkpoint, ours or hihack's. Keys that we do not know are left out.
+
+    `given` are objects for the names that cannot be imported. No variable is read yet.
+    """
+    schema, values = _filled(
+        flags, overrides, changes or {}, given or {}, drops_unknown=True, unimported=doubts.values
+    )
     config: Config = build(schema, _without_nulls(values))
-    return config
+    then, now = by_place(flags), by_place(values)
+    marks = {
+        at: mark for at, mark in references_in(flags).items() if at and now.get(at) == then.get(at)
+    }
+    marks |= {at: "" for at, text in from_variables(values).items() if text != then.get(at)}
+    references = {
+        at: Reference(now[at], now[at], marks[at]) for at in marks if isinstance(now.get(at), str)
+    }
+    config = referring(config, references)
+    return config.extended(doubts=doubts) if doubts.values else config
 
 
 def _filled(
@@ -86,6 +126,7 @@ def _filled(
     given: Components,
     *,
     drops_unknown: bool,
+    unimported: Collection[str] = (),
 ) -> tuple[type[Config], dict[str, Any]]:
     """The schema that the named components make, and a value for each of its keys."""
     for part in (written, changes):
@@ -96,7 +137,11 @@ def _filled(
         changed = _merged(changed, _nested(key, _plain(value)))
     naming = [each for each in overrides if key_of(each) in NAMING_KEYS]
     names = _merged(_overridden(dict(written), naming, Config), changed)
-    schema, failures = compose(names, {**given, **objects})
+    is_env_trusted = not {"env.name", "tasks"} & {*unimported}
+    trusted = {key: each for key, each in names.items() if key not in unimported}
+    schema, failures = compose(
+        trusted if is_env_trusted else trusted | {"env": {}}, {**given, **objects}
+    )
     defaults = schema().to_flags()
     if drops_unknown:
         env = {k: v for k, v in written.get("env", {}).items() if k in defaults["env"]}
@@ -106,7 +151,9 @@ def _filled(
         raise failures[0]  # the keys that are unknown may be that component's
     values = _overridden(_merged(defaults, written), overrides, schema)
     values = _merged(values if drops_unknown else with_typed_arguments(values), changed)
-    values = settled(values, schema, partial(_parameters, schema))
+    values = settled(
+        values, schema, partial(_parameters, schema) if is_env_trusted else lambda _: {}
+    )
     if isinstance(schedules := values["schedules"] or {}, dict):  # null takes a schedule off
         values["schedules"] = {key: each for key, each in schedules.items() if each is not None}
     return schema, values
@@ -188,16 +235,7 @@ def _merged(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _resolved(values: dict[str, Any]) -> dict[str, Any]:
-    """With `${key}` replaced. `${uid:}` is drawn once, so that all its uses agree."""
+def _with_uid(values: dict[str, Any]) -> dict[str, Any]:
+    """`${uid:}` is drawn once, so that all its uses agree."""
     uid = f"{socket.gethostname().partition('.')[0]}-{os.getpid()}-{coolname.generate_slug(2)}"
-    values = {k: v.replace("${uid:}", uid) if isinstance(v, str) else v for k, v in values.items()}
-    check_values("The config, with its ${references},", values, follow_references=True)
-    try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
-    except OmegaConfBaseException as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(
-            f"Cannot work out {error.full_key}: {cause}. For a literal '${{', write '\\${{'."
-        ) from error
-    return dict(resolved)
+    return {k: v.replace("${uid:}", uid) if isinstance(v, str) else v for k, v in values.items()}

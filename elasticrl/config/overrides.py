@@ -1,6 +1,8 @@
 """Reads the values of `key=value` settings."""
 
 import re
+import shlex
+from collections.abc import Mapping
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -11,6 +13,8 @@ from elasticrl.config.limits import check_override
 from elasticrl.config.typed import typed
 from elasticrl.errors import UserError
 from elasticrl.nest import map_leaves
+
+_NOT_TEXT = ("null", "true", "false", "inf", "nan")
 
 
 def key_of(override: str) -> str:
@@ -57,6 +61,29 @@ def _word(value: Any) -> Any:
 def quoted(text: str) -> str:
     """As a string in Hydra's grammar."""
     return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), text) + "'"
+
+
+def spelled(value: Any) -> str:
+    """What `parse_value` reads as exactly this."""
+    if isinstance(value, str):
+        is_plain = re.fullmatch(r"[A-Za-z][\w./-]*", value, re.ASCII)
+        return value if is_plain and value.lower() not in _NOT_TEXT else quoted(value)
+    if isinstance(value, list):
+        return f"[{','.join(map(spelled, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{spelled(each)}" for key, each in value.items()) + "}"
+    return "null" if value is None else repr(value).lower()
+
+
+def as_words(values: Mapping[str, Any]) -> str:
+    """Settings as a user would type them into a shell."""
+
+    def word(value: Any) -> str:
+        is_name = isinstance(value, str) and re.fullmatch(r"[\w.]+:[\w./-]+", value, re.ASCII)
+        return value if is_name else spelled(value)
+
+    words = shlex.join(f"{key}={word(value)}" for key, value in values.items())
+    return words if words.isprintable() else ascii(words)
 
 
 def uninterpolated(text: str) -> str:

@@ -1,23 +1,26 @@
 """Every key, as the union of the components' own dataclasses."""
 
 import contextlib
+import copy
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from elasticrl import registry
 from elasticrl.algorithms.config import RMSPROP_KEYS, ActorCriticConfig, PpoConfig
-from elasticrl.checkpoint.config import CheckpointConfig
 from elasticrl.cluster.config import ClusterConfig
+from elasticrl.config.overrides import as_words
 from elasticrl.config.peer import PeerConfig
 from elasticrl.config.schedules import check_schedules
-from elasticrl.envs.config import EnvConfig, TaskListConfig
+from elasticrl.envs.config import EnvConfig, TaskListConfig, task_names
 from elasticrl.errors import UserError
 from elasticrl.models.config import ModelConfig
+from elasticrl.privacy import FROM_ENVIRONMENT, Place, by_place, disguised, replaced
 from elasticrl.reporting.config import ReportingConfig
+from elasticrl.run.config import CheckpointConfig
 from elasticrl.settings import LOCAL, Role, roles_of
 
 #: By kind and name.
@@ -32,6 +35,22 @@ CORE = (
     ClusterConfig,
     ReportingConfig,
 )
+
+
+class Reference(NamedTuple):
+    """A setting that comes from an environment variable."""
+
+    written: str
+    #: The same as `written`, in stored settings whose variables have not been read.
+    value: Any
+    fingerprint: str
+
+
+class Doubts(NamedTuple):
+    """The settings of someone else's checkpoint that the user has not vouched for."""
+
+    source: object = None
+    values: Mapping[str, Any] = MappingProxyType({})
 
 
 def settings_of(component: Any) -> type | None:
@@ -84,10 +103,35 @@ class Config(_BuiltIn):
     outside: ClassVar[Components] = MappingProxyType({})
     given: ClassVar[Components] = MappingProxyType({})
     usual_roles: ClassVar[Mapping[type, Role]] = MappingProxyType({})
+    references: ClassVar[Mapping[Place, Reference]] = MappingProxyType({})
+    doubts: ClassVar[Doubts] = Doubts()
 
     def changed(self, **changes: Any) -> "Config":
         """A copy with other values."""
         return dataclasses.replace(self, **changes)
+
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        """A copy with all of these, which are as `dataclasses.asdict` gives them."""
+        new = copy.copy(self)
+        for key, value in values.items():
+            setattr(new, key, EnvConfig(**value) if key == "env" else value)
+        return new
+
+    def extended(self, **attributes: Any) -> "Config":
+        """A copy with other class attributes, which its own copies keep."""
+        new = copy.copy(self)
+        new.__class__ = type("Config", (type(self),), attributes)
+        return new
+
+    def require_trust(self, *keys: str) -> None:
+        """Raises UserError if any of these settings is in doubt; with none, if any at all is."""
+        source, doubts = self.doubts
+        if named := {k: v for k, v in doubts.items() if not keys or k.partition(".")[0] in keys}:
+            raise UserError(
+                f"{source} may be someone else's, and names code or files that could do harm. "
+                "Nothing of that was run. If you trust it, give these settings yourself: "
+                f"{as_words(named)}"
+            )
 
     def ask_each(self, method: str, *arguments: Any) -> list[Any]:
         """Call it on each settings class that defines it, and join the lists that they return."""
@@ -96,6 +140,7 @@ class Config(_BuiltIn):
         return [item for answer in answers if isinstance(answer, list | tuple) for item in answer]
 
     def component(self, kind: str, name: str) -> Any:
+        self.require_trust(registry.KEYS[kind].partition(".")[0])
         return self.outside.get((kind, name)) or registry.load(kind, name)
 
     def learning_components(self) -> Iterator[tuple[str, str]]:
@@ -118,6 +163,11 @@ class Config(_BuiltIn):
                 if own := getattr(algorithm, "auto_model", None):
                     return own
         return self.component("models", self.model)
+
+    def updates_are_built_in(self) -> bool:
+        """Whether no one else's code runs while the weights change."""
+        named = (("algorithms", self.algorithm), ("optimizers", self.optimizer))
+        return all(registry.is_built_in(*each) for each in named)
 
     def algorithm_is(self, name: str) -> bool:
         """Or derives from it. A built-in one is not imported to find that out."""
@@ -156,8 +206,14 @@ class Config(_BuiltIn):
             )
 
     def to_flags(self) -> dict[str, Any]:
-        """Plain data, as a checkpoint stores it."""
-        return dataclasses.asdict(self)
+        """Plain data, as a checkpoint stores it: with no value of an environment variable."""
+        flags = dataclasses.asdict(self)
+        values = by_place(flags) if self.references else {}
+        kept = {at: each for at, each in self.references.items() if values.get(at) == each.value}
+        if not kept:
+            return flags
+        flags = replaced(flags, lambda at, value: kept[at].written if at in kept else value)
+        return flags | {FROM_ENVIRONMENT: [[list(at), kept[at].fingerprint] for at in kept]}
 
     def roles(self) -> dict[str, Role]:
         return {
@@ -171,26 +227,36 @@ class Config(_BuiltIn):
         keys = (key for key, role in self.roles().items() if role.path)
         return {key: getattr(self, key) for key in keys if getattr(self, key)}
 
-    def update_settings(self) -> dict[str, Any]:
-        """What shapes an update, and so must be the same on every peer of a group."""
+    def naming(self) -> dict[str, Any]:
+        """What makes it this experiment and no other."""
+        names = {"env.name": self.env.name, "model": self.model}
+        return names | {"algorithm": next(self.learning_components())[1], "seed": self.seed}
+
+    def task_keys(self) -> set[str]:
+        """Those that may change what an episode's return is."""
+        keys = {"env", "tasks"}
+        for name in (self.env.name, *filter(None, task_names(self.tasks))):
+            point = registry.registered("environments", name)
+            family = self.outside.get(("environments", name)) or (point and point.load())
+            keys |= getattr(settings_of(family), "__dataclass_fields__", {}).keys()
+        return keys
+
+    def update_settings(
+        self, also: Sequence[str] = (), hidden: Collection[Place] = ()
+    ) -> dict[str, Any]:
+        """What shapes an update, and so must be the same on every peer of a group; and `also`.
+
+        Secrets, values of environment variables and whatever is `hidden` are fingerprints.
+        """
         keys = {key for key, role in self.roles().items() if role.agree}
-        keys |= set(self.ask_each("also_agreed"))
+        keys |= {*self.ask_each("also_agreed"), *also}
         if self.virtual_batch_exact:  # otherwise gradients are weighted, and may differ in size
             keys.add("batch_size")
-        settings = {key: _comparable(getattr(self, key)) for key in sorted(keys)}
-        return settings | self.env.identity()
-
-    def changes_since(
-        self, earlier: "Config", also: Sequence[str] = ("batch_size",)
-    ) -> dict[str, str]:
-        """In words, by key, how the settings that shape an update differ, and those in `also`."""
-        then, now = (
-            each.update_settings() | {key: getattr(each, key, None) for key in also}
-            for each in (earlier, self)
-        )
-        del then["auto_version"], now["auto_version"]  # it follows the checkpoint
-        changed = (key for key in then | now if then.get(key) != now.get(key))
-        return {key: f"{key} was {then.get(key)} and is {now.get(key)}" for key in changed}
+        flags = disguised(self.to_flags(), hidden)
+        settings = {key: _comparable(flags.get(key)) for key in sorted(keys)}
+        kwargs = flags["env"]["kwargs"]  # a variable may have given all of them at once
+        env = flags["env"] | {"kwargs": kwargs if isinstance(kwargs, dict) else {"*": kwargs}}
+        return settings | EnvConfig(**env).identity()
 
     def model_settings(self) -> dict[str, Any]:
         """What builds the model: the settings that a warm start takes from its checkpoint."""

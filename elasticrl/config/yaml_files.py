@@ -21,10 +21,12 @@ from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
 from elasticrl.config import limits
-from elasticrl.config.overrides import hydra_cause, quoted, uninterpolated
+from elasticrl.config.overrides import hydra_cause, quoted
+from elasticrl.config.references import escaped
 from elasticrl.config.typed import Typed, as_key, typed
 from elasticrl.errors import UserError
 from elasticrl.nest import map_leaves
+from elasticrl.privacy import FROM_ENVIRONMENT, references_in
 
 #: Hydra carries only plain values, so a `Typed` travels through it as text with this in front.
 _MARK = "\0"
@@ -88,7 +90,7 @@ def composed(file: Path, shipped: Path) -> dict[str, Any]:
 
 
 def as_written(values: dict[str, Any]) -> str:
-    """A file that loads as exactly these values: all text is quoted, and none is a reference."""
+    """A file that loads as exactly these flags: all text is quoted, and none is a new reference."""
 
     class Dumper(yaml.SafeDumper):
         def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> Any:
@@ -96,10 +98,9 @@ def as_written(values: dict[str, Any]) -> str:
             is_text = tag.endswith(":str")
             return super().represent_scalar(tag, value, '"' if is_text and not is_word else style)
 
-    escaped = map_leaves(
-        lambda leaf: uninterpolated(leaf) if isinstance(leaf, str) else leaf, values
-    )
-    return yaml.dump(escaped, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+    inert = escaped(values, references_in(values))
+    inert.pop(FROM_ENVIRONMENT, None)
+    return yaml.dump(inert, Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _as_config(file: Path) -> DictConfig:

@@ -62,9 +62,10 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from elasticrl.checkpoint.format import progress_of, read_checkpoint
     from elasticrl.control.trajectories import plot_trajectories
     from elasticrl.reporting.text_log import ScreenHandler, logging_to
+    from elasticrl.run.folder import read_checkpoint
+    from elasticrl.run.format import progress_of
     from elasticrl.saved import agent_of
 
     torch.set_num_threads(1)
@@ -131,13 +132,14 @@ def _play_and_adapt(
 
 def _save(agent: "Agent", progress: dict[str, Any], path: Path) -> None:
     """The weights and the new task's settings: enough for `eval` and `warmstart_from_path`."""
-    from elasticrl.checkpoint.format import contents, serialised
+    from elasticrl.run.format import contents, serialised
 
     state = {"model": agent.model.state_dict(), "progress": progress}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        checkpoint = contents(state, agent.config.to_flags(), sealed=not agent.config.doubts.values)
         with replacing(path) as file:
-            file.writelines(serialised(contents(state, agent.config.to_flags())).pieces())
+            file.writelines(serialised(checkpoint).pieces())
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Change --output.") from error
 

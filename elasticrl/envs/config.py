@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from elasticrl.errors import UserError, suggestion
+from elasticrl.privacy import holds_secret
 from elasticrl.settings import setting
 
 DEFAULT_STEP_TIMEOUT = 60.0
@@ -42,7 +43,7 @@ class EnvConfig:
 
     def listed_wrappers(self) -> list[tuple[str, dict[str, Any]]]:
         """The name and the arguments of each."""
-        return list(map(_name_and_arguments, self.wrappers))
+        return list(map(name_and_arguments, self.wrappers))
 
     def identity(self) -> dict[str, Any]:
         """What makes it this environment and no other, by key."""
@@ -52,7 +53,7 @@ class EnvConfig:
         return found | {"env.name": self.name, "env.max_episode_steps": self.max_episode_steps}
 
 
-def _name_and_arguments(wrapper: Any) -> tuple[str, dict[str, Any]]:
+def name_and_arguments(wrapper: Any) -> tuple[str, dict[str, Any]]:
     match wrapper:
         case str():
             return wrapper, {}
@@ -61,7 +62,7 @@ def _name_and_arguments(wrapper: Any) -> tuple[str, dict[str, Any]]:
                 return name, dict(sorted(kwargs.items(), key=str))
         case dict() if len(wrapper) == 1 and "name" not in wrapper:  # NAME: {KEY: VALUE}
             ((name, kwargs),) = wrapper.items()
-            return _name_and_arguments({"name": name, "kwargs": kwargs})
+            return name_and_arguments({"name": name, "kwargs": kwargs})
     raise UserError(
         f"The wrapper {wrapper!r} is neither a name nor like {{name:NAME,kwargs:{{KEY:VALUE}}}}."
     )
@@ -95,7 +96,8 @@ def listed_tasks(config: TaskListConfig, env: EnvConfig) -> dict[str, EnvConfig]
     for task in config.tasks or ():
         entry = as_mapping(task)
         kwargs = entry.get("kwargs", {})
-        words = [entry.get("name", ""), *(f"{key}={value}" for key, value in kwargs.items())]
+        public = {key: value for key, value in kwargs.items() if not holds_secret(key, value)}
+        words = [entry.get("name", ""), *(f"{key}={value}" for key, value in public.items())]
         label = str(entry.get("label") or ",".join(filter(None, words)) or env.name)
         if label in found:
             raise UserError(f"Two tasks are called '{label}'. Give each its own label.")

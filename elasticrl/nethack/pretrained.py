@@ -4,8 +4,8 @@ import logging
 
 from torch import nn
 
-from elasticrl.checkpoint.format import read_weights
 from elasticrl.errors import UserError
+from elasticrl.run.folder import read_weights
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,6 @@ from elasticrl.stats import STANDARD
 
 log = logging.getLogger(__name__)
 
-#: In a peer's folder: a line for each periodic evaluation.
-EVALUATIONS = "evaluations.jsonl"
-
 
 class LineFile:
     """Appends whole lines. A full disk costs lines and earns one warning, but stops nothing."""

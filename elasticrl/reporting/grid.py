@@ -10,10 +10,14 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from elasticrl.checkpoint.config import CheckpointConfig
 from elasticrl.errors import UserError, suggestion
-from elasticrl.files import CHECKPOINT, entries
+from elasticrl.files import CHECKPOINT, entries, in_each_folder
+from elasticrl.privacy import disguised
 from elasticrl.reporting.config import ReportingConfig
+from elasticrl.run.config import CheckpointConfig
+from elasticrl.run.evaluations import read_evaluations
+from elasticrl.run.folder import newest_header
+from elasticrl.run.identity import Identity, identity_of
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +34,29 @@ INCIDENTAL = frozenset(
 )
 #: As a setting of a fork: the steps of its parent.
 FORKED_AT = "forked_at"
+#: Begins a setting that lists the values which a key had before resumes changed it.
+EARLIER = "earlier"
 Settings = dict[str, Any]
+
+
+class Described(NamedTuple):
+    """A run, as its checkpoint has it."""
+
+    savedir: Path
+    flags: dict[str, Any]
+    parent: dict[str, Any] | None
+    #: None until it has saved.
+    identity: Identity | None
+
+    @property
+    def settings(self) -> Settings:
+        """By dotted key, with no secrets."""
+        forked_at = (self.parent or {}).get("steps")
+        earlier: dict[str, list[Any]] = {}
+        for change in self.identity.changes if self.identity else ():
+            if change.key != "total_steps" and change.steps != forked_at:
+                earlier.setdefault(f"{EARLIER}.{change.key}", []).append(change.was)
+        return _flat(disguised(self.flags)) | {FORKED_AT: forked_at} | earlier
 
 
 class RunGroup(NamedTuple):
@@ -42,9 +68,10 @@ class RunGroup(NamedTuple):
 
 def find_runs(folder: Path) -> list[Path]:
     """Every savedir in or below it, in order of their paths."""
-    logs = (folder.glob(f"peers/*/{name}") for name in ("meta.json", "metrics.jsonl"))
-    is_run = folder.is_dir() and ((folder / CHECKPOINT).exists() or any(map(any, logs)))
-    below = (each for each in sorted(entries(folder)) if each.is_dir() and not each.is_symlink())
+    found = sorted(entries(folder))
+    logs = (in_each_folder(folder / "peers", name) for name in ("meta.json", "metrics.jsonl"))
+    is_run = any(each.name == CHECKPOINT for each in found) or (bool(found) and any(logs))
+    below = (each for each in found if each.is_dir() and not each.is_symlink())
     inner = (each for each in below if not (is_run and each.name == "peers"))
     return [folder] * is_run + [run for each in inner for run in find_runs(each)]
 
@@ -56,19 +83,46 @@ def require_runs(folder: Path) -> list[Path]:
     return savedirs
 
 
-def describe_run(savedir: Path) -> dict[str, Any]:
-    """The `meta.json` of the peer that started last; empty if there is none."""
-    files = sorted(savedir.glob("peers/*/meta.json"), key=lambda file: file.stat().st_mtime)
-    for file in reversed(files):
+def describe_run(savedir: Path) -> Described:
+    """Before its first checkpoint, the peer that started last speaks for it."""
+    if savedir.is_dir() and (header := newest_header(savedir)):
+        parent = header["learner_state"].get("parent")
+        return Described(savedir, header["flags"], parent, identity_of(header))
+    files = in_each_folder(savedir / "peers", "meta.json")
+    for file in sorted(files, key=lambda file: file.stat().st_mtime, reverse=True):
         with contextlib.suppress(ValueError):  # a peer may have died while writing it
-            return dict(json.loads(file.read_bytes()))
-    return {}
+            meta = dict(json.loads(file.read_bytes()))
+            return Described(savedir, meta.get("flags", {}), meta.get("parent"), None)
+    return Described(savedir, {}, None, None)
 
 
-def settings_of(savedir: Path) -> Settings:
-    """By dotted key."""
-    meta = describe_run(savedir)
-    return _flat(meta.get("flags", {})) | {FORKED_AT: (meta.get("parent") or {}).get("steps")}
+def distinct_runs(savedirs: Sequence[Path]) -> list[Described]:
+    """Of folders that hold one run, as copies and peers' own disks do, the one that is furthest."""
+    every = list(map(describe_run, savedirs))
+    by_id: dict[str, list[Described]] = {}
+    for run in every:
+        if run.identity:
+            by_id.setdefault(run.identity.run_id, []).append(run)
+    repeats = set()
+    for copies in (each for each in by_id.values() if len(each) > 1):
+        copies.sort(key=_standing, reverse=True)
+        for later, run in enumerate(copies):
+            if same := next((each for each in copies[:later] if _contains(each, run)), None):
+                log.warning("%s holds the same run as %s, which alone counts.", run[0], same[0])
+                repeats.add(run.savedir)
+    return [run for run in every if run.savedir not in repeats]
+
+
+def _standing(run: Described) -> tuple[Any, ...]:
+    assert run.identity
+    scored = [row["steps"] for row in read_evaluations(run.savedir, run.identity)]
+    return run.identity.position, scored[-1:], len(scored)
+
+
+def _contains(run: Described, other: Described) -> bool:
+    """A copy that was trained on with other settings has become a run of its own."""
+    assert run.identity and other.identity
+    return run.identity.includes(other.identity) and run.identity.changes == other.identity.changes
 
 
 def differing_keys(runs: Collection[Settings]) -> list[str]:
@@ -83,18 +137,22 @@ def differing_keys(runs: Collection[Settings]) -> list[str]:
 
 def group_runs(savedirs: Sequence[Path], by: Sequence[str] = ()) -> list[RunGroup]:
     """In order of their settings. Without `by`, all that differ but for the seed are used."""
-    settings = {savedir: settings_of(savedir) for savedir in savedirs}
+    settings = {run.savedir: run.settings for run in distinct_runs(savedirs)}
     known = {key for each in settings.values() for key in each}
     for key in set(by) - known:
         raise UserError(f"No run has the setting '{key}'.{suggestion(key, known)}")
     keys = list(by) or differing_keys(settings.values())
     groups: dict[str, RunGroup] = {}
+    paths = [str(each.resolve()).rpartition("://")[2] for each in savedirs]
+    common = Path(
+        os.path.commonpath(paths) if len({each[:1] == "/" for each in paths}) == 1 else ""
+    )
     for savedir, own in settings.items():
         telling = {key: own.get(key) for key in keys}
         label = ", ".join(f"{key}={_spelled(value)}" for key, value in telling.items())
         if len(own) == 1:  # nothing says that it is like any other
             label = str(savedir)
-        label = label or Path(os.path.commonpath([str(each.resolve()) for each in savedirs])).name
+        label = label or common.name
         groups.setdefault(label, RunGroup(label, telling, [])).runs.append(savedir)
     for group in groups.values() if not by else ():
         seeds = Counter(settings[run].get("seed") for run in group.runs)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +12,15 @@ import numpy as np
 
 from elasticrl.errors import UserError
 from elasticrl.files import as_path
-from elasticrl.reporting.files import EVALUATIONS
-from elasticrl.reporting.lives import OFFSET, Life, Moment, read_lives
+from elasticrl.reporting.lives import OFFSET, Life, Moment, View, read_lives
 from elasticrl.reporting.sink import EVALUATED, STEPS, Row
+from elasticrl.run.evaluations import EVALUATIONS, evaluations_in, peers_files
+from elasticrl.run.folder import newest_header
+from elasticrl.run.identity import identity_of
+from elasticrl.run.tenancy import has_live_peer
 
 RATE = "global/SPS"
+_METRICS = "metrics.jsonl"
 ALWAYS_READ = frozenset({"time", "joined_time", "joined_steps", "num_peers", STEPS, RATE})
 #: The usual time between rows is judged from this many of each peer's first.
 _ROWS_FOR_INTERVAL = 10_000
@@ -50,9 +54,10 @@ class Series(NamedTuple):
 class Curves:
     """The same history by column, for a few keys of any number of rows."""
 
-    def __init__(self, run: str | Path, keys: Collection[str]) -> None:
-        files = _files(as_path(run))
-        lives = [life for file in files for life in read_lives(file, list(keys))]
+    def __init__(self, run: str | Path, keys: Collection[str], only_saved: bool = False) -> None:
+        """With `only_saved`, a run that has stopped ends at its checkpoint."""
+        files, view = _files(run := as_path(run)), _view(run, only_saved)
+        lives = [life for file in files for life in read_lives(file, list(keys), view)]
         if not lives:
             raise NoRows(f"{run} has no rows of metrics yet. The first comes after log_interval.")
         lives.sort(key=lambda life: life.start)
@@ -68,7 +73,9 @@ class Curves:
         self.joins = [life.start for life in lives[1:]]
         self.start_time = lives[0].start.time
         beside = {file.with_name(EVALUATIONS) for file in files}
-        self.evaluations = _evaluations([*beside, *as_path(run).glob(f"peers/*/{EVALUATIONS}")])
+        self.evaluations = evaluations_in(
+            sorted({*beside, *peers_files(run, EVALUATIONS)}), view.run if view else None
+        )
         self.stretches = _one_at_a_time(_without_lost_work(lives))
         self.first_steps = self.stretches[0][0].start.steps
         self.steps, self.times = self.column(STEPS), self.column("time")
@@ -110,32 +117,23 @@ def sample_keys(run: Path) -> set[str]:
     return keys
 
 
-def read_evaluations(savedir: Path) -> list[Row]:
-    """Of all the peers that have led, in order of steps."""
-    found = (savedir.glob(f"{each}/{EVALUATIONS}") for each in ("peers/*", "leader-*"))
-    return _evaluations(sorted({file.resolve() for files in found for file in files}))
-
-
-def _evaluations(files: Iterable[Path]) -> list[Row]:
-    """Torn lines are passed over, and so is a run that was here before one started afresh."""
-    rows: list[Row] = []
-    for file in (each for each in files if each.exists()):
-        for line in file.read_bytes().splitlines():
-            with contextlib.suppress(ValueError):
-                rows.append(json.loads(line))
-    run_id = max(rows, key=lambda row: row.get("time", 0)).get("run_id") if rows else None
-    by_steps = {row["steps"]: row for row in rows if row.get("run_id", run_id) == run_id}
-    return [by_steps[steps] for steps in sorted(by_steps)]
-
-
 def _files(run: Path) -> list[Path]:
     if run.is_file():
         return [run]
-    patterns = ("metrics.jsonl", "peers/*/metrics.jsonl", "leader-*/metrics.jsonl")
-    if files := sorted({path.resolve() for each in patterns for path in run.glob(each)}):
+    if files := [
+        *filter(lambda file: file.exists(), [run / _METRICS]),
+        *peers_files(run, _METRICS),
+    ]:
         return files
     cause = "holds no metrics.jsonl" if run.exists() else "does not exist"
     raise NoRows(f"{run} {cause}. Give a run's savedir, such as runs/elasticrl/cartpole.")
+
+
+def _view(savedir: Path, only_saved: bool) -> View | None:
+    if not savedir.is_dir() or (header := newest_header(savedir)) is None:
+        return None
+    is_cut = only_saved and not has_live_peer(savedir)
+    return View(identity_of(header), None if is_cut else header["time"] or 0.0)
 
 
 def _rows(curves: Curves) -> Iterator[Row]:
@@ -173,12 +171,14 @@ def _forget_hasty_rate(life: Life, interval: float) -> None:
 
 
 def _without_lost_work(lives: list[Life]) -> dict[Life, int]:
-    """How many rows of each count. A run went back if a later peer began at fewer steps."""
-    counts = {}
+    """How many rows of each count. Where no checkpoint and no line says so, the clock must: a run
+    went back if a later peer began at fewer steps.
+    """
+    counts, unplaced = {}, [life for life in lives if not life.is_placed]
     for life in lives:
-        ended = life.moment(-1).time
+        ended = math.inf if life.is_placed else life.moment(-1).time
         limit = min(
-            (each.start.steps for each in lives if each.start.time > ended), default=math.inf
+            (each.start.steps for each in unplaced if each.start.time > ended), default=math.inf
         )
         if count := int(np.searchsorted(life[STEPS], limit, "right")):
             counts[life] = count

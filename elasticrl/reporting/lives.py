@@ -13,9 +13,11 @@ import numpy as np
 
 from elasticrl.errors import UserError
 from elasticrl.reporting.sink import STEPS
+from elasticrl.run.identity import Identity
 
 #: As a key: where in its file a row begins.
 OFFSET = "offset"
+_LINE = "line"
 _JOINED = ("joined_time", "joined_steps")
 #: Lines with these keys tell of an update or an evaluation, and are no log interval.
 _MARKS = ("lineage", "evaluation")
@@ -29,6 +31,31 @@ class Moment(NamedTuple):
     steps: float
 
 
+class View(NamedTuple):
+    """Which rows are a run's: those that led to its checkpoint, and perhaps those since."""
+
+    run: Identity
+    #: When it was saved, if later rows count too.
+    goes_on_from: float | None
+
+    def shows(
+        self, run_ids: Sequence[Any], lines: Sequence[Any], steps: np.ndarray, times: np.ndarray
+    ) -> np.ndarray:
+        marks = list(zip(run_ids, lines, strict=True))
+        known = {mark: self._end_of(*mark) for mark in set(marks)}
+        ends = np.fromiter(map(known.__getitem__, marks), float, len(marks))
+        is_later = False if self.goes_on_from is None else times > self.goes_on_from
+        return (steps <= ends) | (np.isnan(ends) & is_later & (steps > self.run.steps))
+
+    def _end_of(self, run_id: Any, line: Any) -> float:
+        """NaN for a line that the checkpoint has not heard of."""
+        if run_id and run_id != self.run.run_id:
+            return -1
+        if (line or "") == self.run.line and self.goes_on_from is not None:
+            return math.inf
+        return self.run.ends.get(line or "", math.nan)
+
+
 class Life:
     """The rows of one peer, from a start to its exit or death. NaN stands for no value."""
 
@@ -37,6 +64,8 @@ class Life:
         self.start = start
         self._columns: dict[str, array] = {}
         self._size = 0
+        #: Its rows name their lines, and only those of the run's were read.
+        self.is_placed = False
 
     def __contains__(self, key: str) -> bool:
         return key in self._columns
@@ -57,12 +86,12 @@ class Life:
         self._size += len(columns[STEPS])
 
 
-def read_lives(file: Path, keys: Sequence[str]) -> list[Life]:
+def read_lives(file: Path, keys: Sequence[str], view: View | None = None) -> list[Life]:
     """A peer that is restarted under its old name goes on in its old file."""
     lives: list[Life] = []
     kept = list(dict.fromkeys(["time", STEPS, *keys]))
     last_steps, last_joined = math.inf, 0.0
-    for chunk in _chunks(file, kept):
+    for chunk in _chunks(file, kept, view):
         steps, joined = chunk[STEPS], np.nan_to_num(chunk["joined_time"])
         begins = (np.diff(steps, prepend=last_steps) < 0) | (
             np.diff(joined, prepend=last_joined) != 0
@@ -74,13 +103,16 @@ def read_lives(file: Path, keys: Sequence[str]) -> list[Life]:
                 lives.append(
                     Life(file, Moment(*start[2:] if math.isnan(sum(start)) else start[:2]))
                 )
+            lives[-1].is_placed = bool(chunk[_LINE][first])
             lives[-1].extend({key: chunk[key][first:end] for key in kept})
     return lives
 
 
-def _chunks(file: Path, keys: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
+def _chunks(file: Path, keys: Sequence[str], view: View | None) -> Iterator[dict[str, np.ndarray]]:
     """Only the fields that are asked for become Python objects, which is where the time goes."""
-    names = [key for key in dict.fromkeys([*_MARKS, *keys, *_JOINED]) if key != OFFSET]
+    names = [
+        key for key in dict.fromkeys([*_MARKS, *keys, *_JOINED, "run_id", _LINE]) if key != OFFSET
+    ]
     renamed = {f"field{index}": key for index, key in enumerate(names)}
     fields = [(field, Any, None) for field in renamed]
     decoder = msgspec.json.Decoder(msgspec.defstruct("Line", fields, rename=renamed, gc=False))
@@ -94,7 +126,11 @@ def _chunks(file: Path, keys: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
                 values = dict(zip(names, by_field, strict=True))
                 marks = zip(*(values[mark] for mark in _MARKS), strict=True)
                 is_interval = np.array([each == (None, None) for each in marks])
+                runs, own_lines = values.pop("run_id"), values.pop(_LINE)
                 columns = {key: _numbers(each) for key, each in values.items()}
+                columns[_LINE] = np.array(own_lines, bool) & bool(view)
+                if view:
+                    is_interval &= view.shows(runs, own_lines, columns[STEPS], columns["time"])
                 if OFFSET in keys:
                     columns[OFFSET] = np.array(offsets, float) + stream.tell() - len(data)
                 if (kept := is_interval & ~np.isnan(columns["time"] + columns[STEPS])).any():

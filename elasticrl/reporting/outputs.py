@@ -16,13 +16,17 @@ from elasticrl.reporting.sink import Sink
 from elasticrl.reporting.trackers.sink import Trackers
 
 
+def require_trackers(config: ReportingConfig) -> None:
+    if config.tensorboard:
+        import_extra("tensorboard", "tensorboard")
+
+
 @contextmanager
 def open_sinks(
     config: ReportingConfig, flags: dict[str, Any], directory: RunDirectory
 ) -> Iterator[list[Sink]]:
     """`flags` are all of the run's settings."""
-    if config.tensorboard:
-        import_extra("tensorboard", "tensorboard")
+    require_trackers(config)
     sinks = [
         MetricsFile(directory.localdir),
         TsvFile(directory.localdir),

@@ -15,12 +15,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from elasticrl.checkpoint.retrying import patiently
 from elasticrl.errors import unwritable_savedir
-from elasticrl.files import LATEST_RUN, URL_FILE, as_path, is_url, on_disk
+from elasticrl.files import LATEST_RUN, URL_FILE, as_path, in_each_folder, is_url, on_disk
 from elasticrl.reporting.config import ReportingConfig
-from elasticrl.reporting.files import EVALUATIONS
+from elasticrl.reporting.text_log import FileHandler
 from elasticrl.reporting.uploads import Uploader
+from elasticrl.run.evaluations import EVALUATIONS
+from elasticrl.run.retrying import patiently
 
 SLURM_IDS = ("JOB_ID", "ARRAY_JOB_ID", "ARRAY_TASK_ID", "RESTART_COUNT", "PROCID", "JOB_NODELIST")
 PACKAGES = ("elasticrl", "torch", "numpy", "gymnasium", "nle")
@@ -35,6 +36,7 @@ class RunDirectory:
         own = self.localdir if is_url(self.savedir) else self.savedir / "peers" / self.localdir.name
         #: Where others find it, wherever `localdir` is.
         self.evaluations = own / EVALUATIONS
+        self.text_log = FileHandler()
         self._log_interval = config.log_interval
         self._uploader: Uploader | None = None
         self._meta = ""
@@ -43,11 +45,12 @@ class RunDirectory:
         """Make the folders, and find out now whether they can be written to."""
         with self._writing():
             for folder in (self.on_disk, self.localdir):
-                patiently(partial(_try_writing, folder), f"write to {folder}")
+                patiently(partial(_try_writing, folder), "write to", folder)
             if is_url(self.savedir):
                 (self.on_disk / URL_FILE).write_text(str(self.savedir), "utf-8")
                 remote = self.savedir / "peers" / self.localdir.name
                 self._uploader = Uploader(self.localdir, remote, max(self._log_interval, 1.0))
+        self.text_log.open(self.localdir)
 
     def restore(self) -> None:
         """After the folder has been deleted. The logs go on in new files by themselves."""
@@ -79,11 +82,12 @@ class RunDirectory:
         }
         self._meta = json.dumps(meta, indent=1) + "\n"
         with self._writing():
-            patiently(self.restore, f"write to {self.localdir}")
+            patiently(self.restore, "write to", self.localdir)
 
     def launches(self) -> int:
         """How many peers have been started in this run."""
-        files = patiently(lambda: list(self.savedir.glob("peers/*/meta.json")), "list the peers")
+        peers = self.savedir / "peers"
+        files = patiently(partial(in_each_folder, peers, "meta.json"), "list", peers)
         return len({file.parent.name for file in files} | {self.localdir.name})
 
     @contextlib.contextmanager

@@ -44,7 +44,7 @@ def score_groups(
     wanted = spellings([metric] if metric else HEADLINES)
     endings = [_finished_if_any(_endings(group.runs, wanted, last)) for group in groups]
     if not (every := [ending for each in endings for ending in each]):
-        raise NoRows("No run has rows of metrics yet. The first comes after log_interval.")
+        raise NoRows("No run has saved beyond its first row of metrics yet.")
     if not metric and all(EVALUATED in ending.scores for ending in every):
         metric = EVALUATED
     present = {key for ending in every for key in ending.scores}
@@ -95,13 +95,16 @@ def interval(
     return float(estimates[resamples // 40]), float(estimates[-1 - resamples // 40])
 
 
-def final_score(curves: Curves, key: str, last: float) -> tuple[float, float]:
-    """With the steps at which its rows begin. Each weighs as the last steps that it covers."""
+def final_score(curves: Curves, key: str, last: float, since: int = 0) -> tuple[float, float]:
+    """With the steps at which its rows begin. Each weighs as the last steps that it covers.
+
+    Steps up to `since` were trained with other settings.
+    """
     steps, _, values = curves.series(key)
     final = np.flatnonzero(~np.isnan(values))[-1]
     if key == EVALUATED:
         return float(values[final]), float(steps[final])
-    start = steps[-1] * (1 - last)
+    start = max(steps[-1] * (1 - last), since)
     first = min(final, np.searchsorted(steps, start, "right"))
     edges = np.append(steps[first - 1] if first else curves.first_steps, steps[first:])
     weights = np.diff(edges.clip(min=start)) * ~np.isnan(values[first:])
@@ -114,17 +117,30 @@ def _endings(savedirs: Sequence[Path], keys: Sequence[str], last: float) -> list
     endings = []
     for savedir in savedirs:
         try:
-            curves = Curves(savedir, keys)
+            curves = Curves(savedir, keys, only_saved=True)
         except NoRows:
-            log.warning("%s is left out: it has no rows of metrics.", savedir)
+            log.warning("%s is left out: it has no rows of metrics up to its checkpoint.", savedir)
             continue
-        steps = int(max(curves.steps[-1], *(each["steps"] for each in curves.evaluations), 0))
-        total = describe_run(savedir).get("flags", {}).get("total_steps", 0)
-        scores = {key: final_score(curves, key, last) for key in keys if key in curves}
-        if EVALUATED in scores and scores[EVALUATED][1] < total:  # its last one is still to come
-            steps = int(scores[EVALUATED][1])
+        _, flags, _, identity = describe_run(savedir)
+        scored = [each["steps"] for each in curves.evaluations]
+        steps = int(max(curves.steps[-1], *scored, identity.steps if identity else 0))
+        changes = identity.changes if identity else ()
+        since = max((each.steps for each in changes if each.key != "total_steps"), default=0)
+        scores = {key: final_score(curves, key, last, since) for key in keys if key in curves}
+        scores = {key: each for key, each in scores.items() if _is_since(curves, key, since)}
+        total = flags.get("total_steps", 0)
+        if EVALUATED in scores and (played := int(scores[EVALUATED][1])) < steps:
+            if identity and not flags.get("eval_interval"):
+                del scores[EVALUATED]  # the run has gone on without them
+            else:  # its last one is still to come
+                steps = played
         endings.append(Ending(savedir, steps, steps >= total, scores))
     return endings
+
+
+def _is_since(curves: Curves, key: str, since: int) -> bool:
+    steps, _, values = curves.series(key)
+    return not since or bool((steps[~np.isnan(values)] > since).any())
 
 
 def _finished_if_any(endings: list[Ending]) -> list[Ending]:

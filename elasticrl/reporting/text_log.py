@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -26,12 +27,25 @@ class ScreenHandler(logging.Handler):
 
 
 class FileHandler(logging.Handler):
-    def __init__(self, folder: Path) -> None:
+    """Holds its last lines back until it is given a folder."""
+
+    def __init__(self) -> None:
         super().__init__()
+        self._file: LineFile | None = None
+        self._waiting: deque[str] = deque(maxlen=1000)
+
+    def open(self, folder: Path) -> None:
         self._file = LineFile(folder / "peer.log")
+        self.flush()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._file.append(self.format(record))
+        self._waiting.append(self.format(record))
+        self.flush()
+
+    def flush(self) -> None:
+        with self.lock or contextlib.nullcontext():
+            while self._file and self._waiting:
+                self._file.append(self._waiting.popleft())
 
 
 @contextlib.contextmanager

@@ -5,9 +5,9 @@ import threading
 import time
 from pathlib import Path
 
-from elasticrl.checkpoint.retrying import patiently
 from elasticrl.errors import StorageError
 from elasticrl.files import entries
+from elasticrl.run.retrying import patiently
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +21,12 @@ class Uploader:
         self._local, self._remote, self._interval = local, remote, interval
         self._sent: dict[str, tuple[int, int]] = {}
         self._sending, self._closing = threading.Lock(), threading.Event()
-        patiently(self._fetch_earlier, f"read {remote}")
+        patiently(self._fetch_earlier, "read", remote)
         threading.Thread(target=self._run, name="uploads", daemon=True).start()
 
     def upload(self) -> None:
         with self._sending:
-            patiently(self._send_changed, f"upload to {self._remote}")
+            patiently(self._send_changed, "upload to", self._remote)
 
     def close(self) -> None:
         self._closing.set()

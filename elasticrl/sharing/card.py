@@ -92,8 +92,8 @@ def _usage(config: Config, described: dict[str, Any]) -> list[str]:
         parts.append(f"Loading imports {' and '.join(map(_code, modules))}, which you must have.")
     if withheld := described["withheld"]:
         parts.append(
-            f"The score was measured with {', '.join(map(_code, withheld))}, left out here for "
-            "pointing into the author's machine. Give your own as `key=value`."
+            f"The score was measured with {', '.join(map(_code, withheld))}, left out here as "
+            "secret or pointing into the author's machine. Give your own as `key=value`."
         )
     return parts
 

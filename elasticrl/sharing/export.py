@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from elasticrl.checkpoint.exported import EXPORTED_CONFIG, EXPORTED_WEIGHTS, write_exported
 from elasticrl.cluster import Progress
 from elasticrl.errors import UserError
 from elasticrl.files import CHECKPOINT
+from elasticrl.run.exported import EXPORTED_CONFIG, EXPORTED_WEIGHTS, write_exported
+from elasticrl.run.seal import seal_of
 from elasticrl.saved import Agent
 from elasticrl.sharing.card import model_card
 from elasticrl.sharing.flags import public_flags
@@ -71,6 +72,7 @@ def write_export(
         "replay": next((name for name in REPLAYS if (folder / name).exists()), None),
         "withheld": withheld,
         "flags": flags,
+        "seal": None if agent.config.doubts.values else seal_of(flags),
         "evaluation": evaluation,
     }
     with _writing(folder):

@@ -1,10 +1,11 @@
-"""Which of a run's settings are shared: those about the policy, and none about the machine."""
+"""Which of a run's settings are shared: those about the policy, and no secret or place."""
 
-import dataclasses
 import re
 from typing import Any
 
 from elasticrl.config import Config
+from elasticrl.envs.config import name_and_arguments
+from elasticrl.privacy import FROM_ENVIRONMENT, by_place, holds_secret, references_in
 
 #: A path from a root or a home, a URL, or HOST:PORT.
 _PLACE = re.compile(r"(/|~|[A-Za-z]:\\).+|\w[\w+.-]*://.+|[\w.\[\]:-]*[\w\]]:\d{2,5}", re.DOTALL)
@@ -15,21 +16,32 @@ def public_flags(config: Config) -> tuple[dict[str, Any], list[str]]:
     flags = config.to_flags()
     keys = {key for key, role in config.roles().items() if role.export}
     keys |= set(config.ask_each("also_agreed"))
-    public = {
-        key: value for key, value in flags.items() if key in keys and not _names_a_place(value)
-    }
+    public, withheld = _split({key: value for key, value in flags.items() if key in keys})
     public["addons"] = [name for name in config.addons if name != "kickstarting"]  # it needs a path
     if config.num_actor_cpus == 0:  # which says that its steps are cheap
         public["num_actor_cpus"] = 0
-    kwargs = {key: value for key, value in config.env.kwargs.items() if not _names_a_place(value)}
-    withheld = [f"env.kwargs.{key}" for key in config.env.kwargs if key not in kwargs]
-    wrappers = []
-    for name, arguments in config.env.listed_wrappers():
-        kept = {key: value for key, value in arguments.items() if not _names_a_place(value)}
-        wrappers.append({"name": name, "kwargs": kept})
-        withheld += [f"{name}'s {key} in env.wrappers" for key in arguments if key not in kept]
-    public["env"] = dataclasses.asdict(config.env) | {"kwargs": kwargs, "wrappers": wrappers}
-    return public, withheld + [key for key in flags if key in keys and key not in public]
+    env = public["env"] = dict(flags["env"])
+    if isinstance(env["kwargs"], dict):  # and not all from one variable
+        env["kwargs"], private = _split(env["kwargs"])
+        withheld[:0] = [f"env.kwargs.{key}" for key in private]
+    env["wrappers"] = []
+    for name, arguments in map(name_and_arguments, flags["env"]["wrappers"]):
+        kept, private = _split(arguments)
+        env["wrappers"].append({"name": name, "kwargs": kept})
+        withheld += [f"{name}'s {key} in env.wrappers" for key in private]
+    written = by_place(flags)
+    references = {written[place] for place in references_in(flags)}
+    if places := [
+        at for at, v in by_place(public).items() if isinstance(v, str) and v in references
+    ]:
+        public[FROM_ENVIRONMENT] = [[list(place), ""] for place in places]
+    return public, withheld
+
+
+def _split(values: dict[Any, Any]) -> tuple[dict[Any, Any], list[Any]]:
+    """Those that may be shown, and the keys of the others."""
+    private = [k for k, value in values.items() if _names_a_place(value) or holds_secret(k, value)]
+    return {key: value for key, value in values.items() if key not in private}, private
 
 
 def _names_a_place(value: Any) -> bool:

@@ -35,16 +35,18 @@ def call(*command: str, stdin: str = "", env: dict[str, str] | None = None) -> s
     return done.stdout
 
 
-def submit(script: str, options: Sequence[str], without: Sequence[str] = ()) -> str:
+def submit(
+    script: str, options: Sequence[str], without: Sequence[str] = (), **variables: str
+) -> str:
     """The new job's id. `options` repeat the script's own, which SBATCH_* variables would beat.
 
-    Variables whose names start with one of `without` are kept from it.
+    Variables whose names start with one of `without` are kept from it, and `variables` added.
     """
     # If this runs in a job, the new one would inherit these and take itself for that job.
     unwanted = ("SLURM_ARRAY_", "SLURM_RESTART_COUNT", *without)
     env = {key: value for key, value in os.environ.items() if not key.startswith(unwanted)}
     try:
-        answer = call("sbatch", "--parsable", *options, stdin=script, env=env)
+        answer = call("sbatch", "--parsable", *options, stdin=script, env=env | variables)
     except SlurmError as error:
         raise UserError(f"The job was not submitted: {error}") from error
     if not (job := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)):

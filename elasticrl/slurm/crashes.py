@@ -7,9 +7,9 @@ peer is the child of a small process that does nothing but wait for it.
 import logging
 import os
 import signal
-from pathlib import Path
 
 from elasticrl.errors import UserError
+from elasticrl.files import state_folder
 from elasticrl.signals import LEAVE_SIGNALS, dying_with_this_process
 from elasticrl.slurm import client
 from elasticrl.slurm.job import Job, own_job_id, own_restarts
@@ -66,8 +66,7 @@ def _requeue(job_id: str, status: int) -> None:
 
 def _count(job_id: str, restarts: int) -> int:
     """With this one. SLURM's own count includes preemptions, of which a job may have any number."""
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    file = state / "elasticrl/crashes" / f"{os.environ.get('SLURM_CLUSTER_NAME', '')}-{job_id}"
+    file = state_folder() / "crashes" / f"{os.environ.get('SLURM_CLUSTER_NAME', '')}-{job_id}"
     file.parent.mkdir(parents=True, exist_ok=True)
     earlier = set(map(int, file.read_text().split())) if restarts and file.exists() else set()
     file.write_text(" ".join(map(str, crashes := earlier | {restarts})))

@@ -1,9 +1,15 @@
 """What `savedir` remembers of a run's jobs, so that later commands and the broker find them."""
 
+import contextlib
+import json
 import logging
+import os
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from elasticrl.run.admission import renamings, require_same_experiment
 from elasticrl.slurm import client
 
 log = logging.getLogger(__name__)
@@ -17,6 +23,20 @@ class Records:
         self.folder = savedir / "slurm"
         self.peer_jobs = self.folder / "peer-jobs"
         self.broker_jobs = self.folder / "broker-jobs"
+        self._submitted = self.folder / "submitted.json"
+
+    def claim(self, terms: Mapping[str, Any]) -> None:
+        """Raises UserError if jobs that are still queued train another experiment here."""
+        here, earlier = os.path.realpath(self.folder), {}
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            earlier = json.loads(self._submitted.read_bytes())
+        if earlier.get("folder", here) != here:  # it is a copy, and those jobs are the original's
+            for file in (self.address, self.peer_jobs, self.broker_jobs):
+                file.unlink(missing_ok=True)
+        elif earlier and queued_jobs(self.peer_jobs):
+            require_same_experiment(self.folder.parent, renamings(earlier["terms"], terms))
+            return
+        self._submitted.write_text(json.dumps({"folder": here, "terms": terms}))
 
 
 def note_job(record: Path, job_id: str) -> None:

@@ -16,11 +16,18 @@ class Script(NamedTuple):
     options: list[str]
     arguments: list[str]
     variables: Mapping[str, str] = MappingProxyType({})
+    #: Those of `arguments` that reach the job through sbatch's environment, and not its text.
+    secrets: Sequence[str] = ()
+
+    def secret_variables(self) -> dict[str, str]:
+        return {f"ELASTICRL_SECRET_{n}": word for n, word in enumerate(self.secrets, 1)}
 
     def text(self) -> str:
         # With exec, signals reach Python and not a shell, whose death would end the job at once.
         python = shlex.join([sys.executable, *self.arguments[:2]])
-        command = " \\\n    ".join([python, *map(shlex.quote, self.arguments[2:])])
+        hidden = {word: f'"${{{name}:?}}"' for name, word in self.secret_variables().items()}
+        words = (hidden.get(word) or shlex.quote(word) for word in self.arguments[2:])
+        command = " \\\n    ".join([python, *words])
         exports = (f"export {name}={shlex.quote(text)}" for name, text in self.variables.items())
         directives = map(directive, self.options)
         return "\n".join(["#!/bin/sh", *directives, "", *exports, f"exec {command}", ""])

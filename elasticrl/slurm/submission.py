@@ -81,7 +81,7 @@ def submit_run(records: Records, peers: Script | None, broker: Script | None) ->
     # So that they hold no GPUs while their broker waits in the queue.
     options = also_after(broker_id, peers.options) if broker_id else peers.options
     try:
-        peers_id = client.submit(peers.text(), options)
+        peers_id = client.submit(peers.text(), options, **peers.secret_variables())
     except UserError:
         if broker_id and is_new:
             with contextlib.suppress(client.SlurmError):  # with no peers it ends by itself

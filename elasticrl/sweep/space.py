@@ -2,11 +2,10 @@
 
 import dataclasses
 import math
-import re
 from typing import TYPE_CHECKING, Any
 
 from elasticrl.config import Config
-from elasticrl.config.overrides import quoted
+from elasticrl.config.overrides import spelled
 from elasticrl.config.values import alternatives, key_types
 from elasticrl.errors import UserError, suggestion
 
@@ -14,7 +13,6 @@ if TYPE_CHECKING:
     from optuna import Trial
 
 _FORMS = "Write a list of choices, or {low: A, high: B} with `log: true` or a `step` if you like."
-_NOT_TEXT = ("null", "true", "false", "inf", "nan")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,15 +100,4 @@ def _is_number(value: Any) -> bool:
 
 def as_overrides(values: dict[str, Any]) -> list[str]:
     """`key=value` words that give back exactly these values."""
-    return [f"{key}={_spelled(value)}" for key, value in values.items()]
-
-
-def _spelled(value: Any) -> str:
-    if isinstance(value, str):
-        is_plain = re.fullmatch(r"[A-Za-z][\w./-]*", value, re.ASCII)
-        return value if is_plain and value.lower() not in _NOT_TEXT else quoted(value)
-    if isinstance(value, list):
-        return f"[{','.join(map(_spelled, value))}]"
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_spelled(each)}" for key, each in value.items()) + "}"
-    return "null" if value is None else repr(value).lower()
+    return [f"{key}={spelled(value)}" for key, value in values.items()]

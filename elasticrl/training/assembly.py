@@ -1,7 +1,7 @@
 """Builds a peer's model and algorithm from its config, and from what the run has saved."""
 
+import dataclasses
 import logging
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,26 +12,29 @@ from elasticrl import registry
 from elasticrl.algorithms.addons import Addon, Addons
 from elasticrl.algorithms.contract import Algorithm, Parts
 from elasticrl.catalog import Task, build_model, find_task
-from elasticrl.checkpoint.format import Checkpoint, misfit, read_checkpoint
-from elasticrl.config import Config, from_flags
+from elasticrl.config import Config
 from elasticrl.config.schedules import Schedules
+from elasticrl.config.stored import as_resumed, stored_beside, with_model_of
+from elasticrl.envs.masks import MASK_KEY
 from elasticrl.envs.seeding import global_generators
+from elasticrl.envs.spaces import in_words
 from elasticrl.errors import UserError
-from elasticrl.files import as_path
 from elasticrl.machine import gibibytes, memory_limit
 from elasticrl.models.auto import is_outdated
 from elasticrl.models.config import AUTO_VERSION
 from elasticrl.models.contract import Model
 from elasticrl.models.normalising import normalisers_of
 from elasticrl.models.runner import Runner
-from elasticrl.saved import config_of, load_weights, without_sources
+from elasticrl.run.folder import read_checkpoint
+from elasticrl.run.format import Checkpoint, misfit
+from elasticrl.run.identity import Change, Identity, identity_of
+from elasticrl.saved import load_weights, without_sources
 from elasticrl.stats import Statistics
 from elasticrl.training.replica import Replica
 
 log = logging.getLogger(__name__)
 
 BYTES_OF_SCALARS_IN_A_FRAME = 40
-Saved = tuple[Path, Checkpoint]
 
 
 class Assembly(NamedTuple):
@@ -41,20 +44,17 @@ class Assembly(NamedTuple):
     replica: Replica
 
 
-def assemble(config: Config, resumed: Saved | None, device: torch.device) -> Assembly:
+def assemble(config: Config, resumed: Checkpoint | None, device: torch.device) -> Assembly:
     """Weights come from the run's own checkpoint, else from a warm start, else are drawn."""
     source = resumed
-    if config.warmstart_from_path:
-        path = as_path(config.warmstart_from_path)
-        source = resumed or (path, read_checkpoint(path))
-        architecture = config_of(source[1], given=config.given).model_settings()
-        if config.model not in (architecture["model"], "auto", Config.model):
-            log.warning(
-                "model=%s gives way to the warm start's, %s.", config.model, architecture["model"]
-            )
-        config = from_flags(config.to_flags() | architecture, given=config.given)
+    changes: list[Change] = []
     if resumed:
-        config = config.changed(auto_version=config_of(resumed[1], given=config.given).auto_version)
+        config, changes = as_resumed(config, resumed)
+    elif config.warmstart_from_path:
+        source = read_checkpoint(config.warmstart_from_path)
+        asked, config = config.model, with_model_of(stored_beside(config, source), config)
+        if asked not in (config.model, "auto", Config.model):
+            log.warning("model=%s gives way to the warm start's, %s.", asked, config.model)
     if config.seed is not None:
         torch.manual_seed(config.seed)
     with global_generators(config.seed):
@@ -62,8 +62,10 @@ def assemble(config: Config, resumed: Saved | None, device: torch.device) -> Ass
         model = build_model(without_sources(config) if source else config, task)
     if not is_outdated(model):  # so that peers which have not seen the checkpoint agree
         config = config.changed(auto_version=AUTO_VERSION)
-    if source:
-        _load(model, config, source, resuming=source is resumed)
+    if resumed:
+        _load_own(model, resumed, changes)
+    elif source:
+        _warm_start(model, config, source)
     config.ask_each("prepare_model", model, resumed is not None)
 
     runner = Runner(
@@ -83,24 +85,29 @@ def assemble(config: Config, resumed: Saved | None, device: torch.device) -> Ass
     replica = Replica(parts, _algorithm(schedules.config, parts), schedules)
     if task.agents:
         _check_teams(config, task.agents, replica.algorithm)
+    read = {key: task.observations[key] for key in runner.model_keys if key != MASK_KEY}
+    words = {f"the observation {key}": in_words(space) for key, space in read.items()}
+    words["the action space"] = in_words(task.actions)
+    replica.identity = Identity(seed=config.seed, spaces=words)
     if resumed:
-        _resume(replica, resumed[0], resumed[1]["learner_state"])
+        run = dataclasses.replace(identity_of(resumed), spaces=words).changed(changes)
+        _resume(replica, resumed, run)
     schedules.begin()
     return Assembly(config, task, replica)
 
 
-def _load(model: Model, config: Config, source: Saved, *, resuming: bool) -> None:
-    path, checkpoint = source
-    if not resuming:
-        load_weights(model, checkpoint, path, "Use the environment that it was trained on.")
-        log.info("Warm start: took all of %s's weights from %s", config.model, path)
-        return
-    changes = ", ".join(config.changes_since(config_of(checkpoint, given=config.given)).values())
-    cure = f"({changes}.) " if changes else ""
-    cure += "Use the settings that it was trained with, or another savedir for a new run."
-    load_weights(model, checkpoint, path, cure)
+def _warm_start(model: Model, config: Config, source: Checkpoint) -> None:
+    load_weights(model, source, source["path"], "Use the environment that it was trained on.")
+    log.info("Warm start: took all of %s's weights from %s", config.model, source["path"])
+
+
+def _load_own(model: Model, checkpoint: Checkpoint, changes: list[Change]) -> None:
+    words = ", ".join(map(str, changes))
+    cure = f"({words}.) " if changes else ""
+    cure += "Use the settings that it was trained with. For a new run, add group= or savedir=."
+    load_weights(model, checkpoint, checkpoint["path"], cure)
     if changes:
-        log.warning("Resuming with changed settings: %s.", changes)
+        log.warning("Resuming with changed settings: %s.", words)
 
 
 def _check_teams(config: Config, agents: int, algorithm: Algorithm) -> None:
@@ -174,7 +181,8 @@ def _built(config: Config, kind: str, name: str, base: type, *arguments: Any) ->
     return built
 
 
-def _resume(replica: Replica, path: Path, state: dict[str, Any]) -> None:
+def _resume(replica: Replica, checkpoint: Checkpoint, identity: Identity) -> None:
+    path, state = checkpoint["path"], checkpoint["learner_state"]
     saved, own = state.get("addons", {}), replica.addon_states()
     for name in saved.keys() & own.keys():
         addon = replica.addons.named[name]
@@ -189,4 +197,4 @@ def _resume(replica: Replica, path: Path, state: dict[str, Any]) -> None:
         count = len(list(replica.runner.model.parameters()))
         entries = {key: each for key, each in state["optimizer"]["state"].items() if key < count}
         state = state | {"optimizer": state["optimizer"] | {"state": entries}}
-    replica.load_state_dict(state)
+    replica.load_state_dict(state, identity)

@@ -13,19 +13,19 @@ from typing import NamedTuple
 import torch
 
 from elasticrl import vtrace
-from elasticrl.checkpoint.fencing import require_conditional_writes, write_fenced
-from elasticrl.checkpoint.folder import read_header
-from elasticrl.checkpoint.format import progress_of
-from elasticrl.checkpoint.retrying import patiently
 from elasticrl.cluster import address as addresses
 from elasticrl.cluster.directory import Directory, WrongTokenError, ask_broker, read_directory
 from elasticrl.cluster.net.signing import load_token
 from elasticrl.cluster.net.transport import LinkError, probe
 from elasticrl.config import Config
 from elasticrl.errors import RunError, UserError, cause_of, unwritable_savedir
-from elasticrl.files import CHECKPOINT, as_path, is_url
+from elasticrl.files import CHECKPOINT, as_path, is_url, remove
 from elasticrl.kernels.choice import check_against_twin, kernel_for
 from elasticrl.reporting.config import group_name
+from elasticrl.run.fencing import require_conditional_writes, write_fenced
+from elasticrl.run.folder import read_header
+from elasticrl.run.format import progress_of
+from elasticrl.run.retrying import patiently
 from elasticrl.training.gpus import choose_device
 
 TIMEOUT = 4.0
@@ -132,12 +132,12 @@ def _storage(config: Config) -> str:
     )
     file, data = folder / f".probe-{uuid.uuid4().hex}", bytes(PROBE_BYTES)
     try:
-        patiently(partial(require_conditional_writes, folder), f"write to {folder}")
+        patiently(partial(require_conditional_writes, folder), "write to", folder)
         began = time.monotonic()
         write_fenced(file, data, lambda: False)
         rate = PROBE_BYTES / (time.monotonic() - began) / 1e6
-        is_whole = patiently(file.read_bytes, f"read {folder}") == data
-        file.unlink()
+        is_whole = patiently(file.read_bytes, "read", folder) == data
+        remove(file)
     except OSError as error:
         raise unwritable_savedir(folder, error) from error
     if not is_whole:

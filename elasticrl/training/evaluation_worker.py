@@ -67,17 +67,17 @@ def main() -> None:
 
     import torch
 
-    from elasticrl.checkpoint.format import read_checkpoint
+    from elasticrl.run.folder import read_checkpoint
     from elasticrl.saved import agent_of
     from elasticrl.training.gpus import choose_device
 
     torch.set_num_threads(1)
-    episodes, name, given = pickle.loads(setup)
+    episodes, name, options = pickle.loads(setup)
     device = choose_device(name)
     while True:
         path, seed = pickle.load(jobs)
         snapshot = read_checkpoint(path)
-        returns = agent_of(snapshot, path, given=given).evaluate(episodes, device=device, seed=seed)
+        returns = agent_of(snapshot, path, **options).evaluate(episodes, device=device, seed=seed)
         row = snapshot["learner_state"].get("row")
         print(json.dumps({"returns": returns, "row": row}), file=answers, flush=True)
 

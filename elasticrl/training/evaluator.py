@@ -17,15 +17,15 @@ from contextlib import ExitStack, closing
 import cloudpickle
 import numpy as np
 
-from elasticrl.checkpoint.best import BestFiles
 from elasticrl.config import Config
 from elasticrl.errors import RunError, UserError
 from elasticrl.evaluation import standard_error
 from elasticrl.reporting.files import LineFile
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.reporting.sink import EVALUATED, Row, Sink
+from elasticrl.run.backlog import Backlog, Waiting
+from elasticrl.run.best import BestFiles
 from elasticrl.signals import StopRequest
-from elasticrl.training.backlog import Backlog, Waiting
 from elasticrl.training.evaluation_worker import EvaluationWorker
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,8 @@ class Evaluator:
         self._record = LineFile(directory.evaluations)
         try:
             given = dict(config.given) if config.eval_interval else {}
-            self._setup = cloudpickle.dumps((config.eval_episodes, config.eval_device, given))
+            options = {"given": given, "vouched": config.to_flags()}
+            self._setup = cloudpickle.dumps((config.eval_episodes, config.eval_device, options))
         except (TypeError, pickle.PicklingError) as error:
             raise UserError(
                 f"eval_interval must send the environment and the model's class to another "
@@ -67,29 +68,27 @@ class Evaluator:
         #: Of the last snapshot that this peer has scored.
         self.scored_steps = 0
 
-    def attend(self, run_id: str) -> None:
+    def attend(self) -> None:
         """For the leader's loop."""
         if self._backlog.news.is_set() and not self._is_busy():
             self._backlog.news.clear()
             self._dismissed = threading.Event()
-            self._thread = threading.Thread(
-                target=self._run, args=(run_id, self._dismissed), daemon=True
-            )
+            self._thread = threading.Thread(target=self._run, args=(self._dismissed,), daemon=True)
             self._thread.start()
         self._hand_over_rows()
 
-    def finish(self, run_id: str, stop: StopRequest) -> bool:
+    def finish(self, stop: StopRequest) -> bool:
         """Play all that wait. False if it was told to stop first."""
         reminded = -math.inf
         self._backlog.news.set()
         while (self._backlog.news.is_set() or self._is_busy()) and not stop:
             if time.monotonic() - reminded >= SECONDS_BETWEEN_REMINDERS:
-                reminded, left = time.monotonic(), len(self._backlog.waiting(run_id))
+                reminded, left = time.monotonic(), len(self._backlog.waiting())
                 log.info("Training has ended. Waiting for %d more evaluation(s).", left)
-            self.attend(run_id)
+            self.attend()
             time.sleep(SECONDS_BETWEEN_LOOKS / 4)
         self.close()
-        return not (stop and self._backlog.waiting(run_id))
+        return not (stop and self._backlog.waiting())
 
     def dismiss(self) -> None:
         """What is being played goes on waiting."""
@@ -110,10 +109,10 @@ class Evaluator:
             for sink in self._sinks:
                 sink.evaluated(row)
 
-    def _run(self, run_id: str, dismissed: threading.Event) -> None:
+    def _run(self, dismissed: threading.Event) -> None:
         with ExitStack() as stack:
             worker = None
-            while not dismissed.is_set() and (snapshot := self._next(run_id)):
+            while not dismissed.is_set() and (snapshot := self._next()):
                 try:
                     output = self._directory.localdir / "evaluating.log"
                     worker = worker or stack.enter_context(
@@ -125,9 +124,9 @@ class Evaluator:
                     stack.close()
                     self._note_failure(snapshot, error)
 
-    def _next(self, run_id: str) -> Waiting | None:
+    def _next(self) -> Waiting | None:
         try:
-            waiting = self._backlog.waiting(run_id)
+            waiting = self._backlog.waiting()
         except (RunError, OSError) as error:
             log.warning("Cannot look for snapshots to evaluate, and training goes on: %s", error)
             return None
@@ -142,7 +141,7 @@ class Evaluator:
         while (answer := worker.answer(SECONDS_BETWEEN_LOOKS)) is None:
             if dismissed.is_set():
                 return
-        if snapshot not in self._backlog.waiting(snapshot.run_id):
+        if snapshot not in self._backlog.waiting():
             return  # another leader has recorded it, while this one was away
         returns = answer["returns"]
         score = statistics.fmean(returns)
@@ -154,6 +153,7 @@ class Evaluator:
             "stderr": standard_error(returns),
             "seed": seed,
             "run_id": snapshot.run_id,
+            "line": snapshot.line,
             "time": time.time(),
         }
         self._record.path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,19 +1,23 @@
 """Connects a peer to its broker, or hosts one."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from torch import nn
 
-from elasticrl.cluster import Accumulator, Broker, Group, Rpc
-from elasticrl.cluster.address import resolve_address
+from elasticrl.cluster import Accumulator, Broker, Group, Rpc, read_directory
+from elasticrl.cluster.address import format_address, resolve_address
 from elasticrl.cluster.config import ClusterConfig
 from elasticrl.errors import UserError
 from elasticrl.reporting.config import ReportingConfig, group_name
 
 log = logging.getLogger(__name__)
+
+#: Seconds within which a peer that is listed must have been heard.
+_RECENTLY = 5.0
 
 
 def open_group(
@@ -52,8 +56,18 @@ def _announced_address(connect: str) -> str | None:
         return None
 
 
+def names_at_broker(group: Group) -> list[str]:
+    """Of the other peers that have this one's broker and group, members or not."""
+    own, names = group.rpc.get_name(), Counter(group.members())
+    with suppress(UserError):  # the broker may have just died
+        if address := group.rpc.broker_address():
+            listed = read_directory(format_address(*address))["groups"].get(group.name(), ())
+            names |= Counter(peer["name"] for peer in listed if peer["last_heard"] < _RECENTLY)
+    return list(names - Counter([own]))
+
+
 def announce_savedir(group: Group, accumulator: Accumulator, savedir: str) -> None:
-    """Unrelated runs that share a group's name get mixed, and this is the only sign of it."""
+    """A second run with the same settings and no seed cannot be told from a further peer."""
     leader = accumulator.get_leader()
     theirs = group.member_info().get(leader, {}).get("savedir", savedir)
     if theirs != savedir:

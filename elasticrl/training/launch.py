@@ -3,46 +3,52 @@
 import logging
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from elasticrl import vtrace
 from elasticrl.algorithms.optimizers import arithmetic_fingerprint
-from elasticrl.checkpoint.best import BestFiles
-from elasticrl.checkpoint.checkpointer import Checkpointer
-from elasticrl.checkpoint.folder import load_newest, read_header
-from elasticrl.checkpoint.format import position, progress_of
-from elasticrl.cluster import Progress
 from elasticrl.config import Config
+from elasticrl.config.stored import check_resume, lease_folder
 from elasticrl.envs import EnvPool
 from elasticrl.envs.actions import options_of, parts_of
 from elasticrl.envs.swarming import Swarming
-from elasticrl.errors import RunError, UserError
-from elasticrl.files import as_path
+from elasticrl.errors import UserError, cause_of, unwritable_savedir
+from elasticrl.files import CHECKPOINT, as_path
 from elasticrl.machine import available_cores
 from elasticrl.models.auto import readings_in_words
-from elasticrl.reporting.outputs import open_sinks
+from elasticrl.privacy import without_secrets
+from elasticrl.reporting.outputs import open_sinks, require_trackers
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.reporting.sink import Sink
-from elasticrl.reporting.text_log import FileHandler, ScreenHandler, logging_to
+from elasticrl.reporting.text_log import ScreenHandler, logging_to
+from elasticrl.run.admission import require_same_spaces
+from elasticrl.run.backlog import Backlog
+from elasticrl.run.best import BestFiles
+from elasticrl.run.checkpointer import Checkpointer
+from elasticrl.run.folder import load_newest
+from elasticrl.run.format import Checkpoint, progress_of
+from elasticrl.run.identity import identity_of
+from elasticrl.run.rescue import bring_home
+from elasticrl.run.saving import Copy, Latest
+from elasticrl.run.tenancy import Tenancy
 from elasticrl.signals import StopRequest
 from elasticrl.slurm.code import warn_if_changed
 from elasticrl.training import resources
 from elasticrl.training.actor import Actor
 from elasticrl.training.assembly import Assembly, assemble
-from elasticrl.training.backlog import Backlog
 from elasticrl.training.code_check import CodeCheck
 from elasticrl.training.evaluator import Evaluator
 from elasticrl.training.gpus import choose_device, multiplying_in_tf32
-from elasticrl.training.joining import announce_savedir, open_group
+from elasticrl.training.joining import announce_savedir, names_at_broker, open_group
 from elasticrl.training.learner import Learner
 from elasticrl.training.monitor import Monitor
 from elasticrl.training.peer import Peer
 from elasticrl.training.symptoms import Symptoms
-from elasticrl.training.tenancy import Tenancy
 from elasticrl.training.unroll_actor import UnrollActor, plays_whole_unrolls
 
 log = logging.getLogger(__name__)
@@ -59,11 +65,12 @@ def run_peer(
     with logging_to(ScreenHandler(), config.log_fmt), _explaining_gpu_memory():
         while True:
             with ExitStack() as stack:
-                if (prepared := _prepare(stack, config, stop, sinks)) is None:
+                every = list(sinks)  # the peer's own are added once it is admitted
+                if (prepared := _prepare(stack, config, stop, every)) is None:
                     return finish_evaluations(config, stop, sinks)
                 peer, assembly = prepared
                 on_assembled(assembly)
-                if (is_finished := _take_part(stack, peer, assembly)) is not None:
+                if (is_finished := _take_part(stack, peer, assembly, every)) is not None:
                     return is_finished
 
 
@@ -71,14 +78,14 @@ def finish_evaluations(config: Config, stop: StopRequest, sinks: Sequence[Sink] 
     """Play what the last peer of a finished run left waiting. False if told to stop first."""
     directory, flags = RunDirectory(config), config.to_flags()
     backlog = Backlog(directory.savedir, config, config.total_steps)
-    if not (run_id := backlog.add_last()):
+    if not backlog.add_last():
         return True
     directory.create()
     best = BestFiles(directory.savedir, config.best_metric)
     with closing(directory), open_sinks(config, flags, directory) as own:
         evaluator = Evaluator(backlog, best, directory, [*own, *sinks], config)
         with closing(evaluator):
-            return evaluator.finish(run_id, stop)
+            return evaluator.finish(stop)
 
 
 @contextmanager
@@ -93,73 +100,99 @@ def _explaining_gpu_memory() -> Iterator[None]:
 
 
 def _prepare(
-    stack: ExitStack, config: Config, stop: StopRequest, sinks: Sequence[Sink]
+    stack: ExitStack, config: Config, stop: StopRequest, sinks: list[Sink]
 ) -> tuple[Peer, Assembly] | None:
     """A peer with the run's saved state, if there is any; None if that is already finished."""
     torch.set_num_threads(1)  # so that the first weights do not depend on the machine's size
     device = choose_device(config.device)
     if device.type == "cuda":
         stack.enter_context(multiplying_in_tf32(config.tf32))
-    try:
-        resumed = load_newest(as_path(config.savedir))
-    except OSError as error:
-        raise UserError(
-            f"Cannot read {config.savedir}: {error.strerror}. Check savedir."
-        ) from error
-    progress = progress_of(resumed[1]) if resumed else Progress()
-    if progress.steps >= config.total_steps:
+    savedir = as_path(config.savedir)
+    resumed = _saved_run(config, savedir)
+    if resumed and (steps := progress_of(resumed).steps) >= config.total_steps:
         log.info(
             "The run in %s is already finished, with %s steps. To go on, raise total_steps; "
             "to start afresh, choose another group or savedir.",
-            *(config.savedir, f"{progress.steps:,}"),
+            *(savedir, f"{steps:,}"),
         )
         return None
 
-    tenancy = stack.enter_context(closing(Tenancy(config, is_resumed=bool(resumed))))
+    tenancy = stack.enter_context(closing(lease_folder(config, is_resumed=bool(resumed))))
     directory = stack.enter_context(closing(RunDirectory(config)))
-    directory.create()
-    stack.enter_context(logging_to(FileHandler(directory.localdir), config.log_fmt))
+    stack.enter_context(logging_to(directory.text_log, config.log_fmt))
     warn_if_changed()
+    require_trackers(config)
     assembly = assemble(config, resumed, device)
+    identity = assembly.replica.identity
+    if resumed:
+        require_same_spaces(savedir, identity_of(resumed), identity.spaces)
     plays_whole_unrolls(assembly)  # so that a refusal comes before the peer joins
-    directory.link_latest()
     peer = _make_peer(stack, assembly, directory, tenancy, stop, sinks)
     peer.accumulator.set_provisional(tenancy.provisional_seconds)
     if resumed:
-        peer.accumulator.set_progress(progress)
-        log.info("Resumed %s, at %s steps", resumed[0], f"{progress.steps:,}")
+        peer.accumulator.set_progress(identity.progress)
+        log.info("Resumed %s, at %s steps", resumed["path"], f"{identity.steps:,}")
     return peer, assembly
 
 
-def _take_part(stack: ExitStack, peer: Peer, assembly: Assembly) -> bool | None:
-    """Whether the run is finished. None to start again, from a checkpoint that it has not seen."""
-    if peer.join():
-        if not peer.displaced and _has_missed_a_checkpoint(peer):
+def _saved_run(config: Config, savedir: Path) -> Checkpoint | None:
+    """Raises UserError if the folder holds another experiment."""
+    try:
+        bring_home(savedir)
+        if (resumed := load_newest(savedir, repair=True)) is None:
             return None
-        announce_savedir(peer.group, peer.accumulator, assembly.config.savedir)
+    except OSError as error:
+        raise UserError(f"Cannot read {savedir}: {cause_of(error)}. Check savedir.") from error
+    check_resume(config, resumed)
+    if resumed["path"].name != CHECKPOINT:  # so that whoever names that file gets the same run
         try:
-            _train(stack, peer, assembly)
-        except RunError:
-            with suppress(RunError):
-                peer.leave()  # what was learned before the failure is still good
-            raise
+            Latest(savedir).advance(Copy(resumed))
+        except OSError as error:
+            raise unwritable_savedir(savedir, error) from error
+    return resumed
+
+
+def _take_part(stack: ExitStack, peer: Peer, assembly: Assembly, sinks: list[Sink]) -> bool | None:
+    """Whether the run is finished. None to start again, from a checkpoint that it has not seen."""
+    if not peer.join():
+        _say_goodbye(peer, is_finished=False)
+        return False
+    peer.tenancy.require_one_group(partial(names_at_broker, peer.group))
+    if not peer.displaced and _has_missed_a_checkpoint(peer):
+        return None
+    _move_in(stack, peer, assembly, sinks)
+    try:
+        _train(stack, peer, assembly)
+    except BaseException as error:
+        if not (isinstance(error, KeyboardInterrupt) and peer.stop.signal):  # a second Ctrl-C
+            _leave_after(error, peer)
+        raise
     has_saved, is_finished = peer.leave(), peer.finished
     if peer.displaced and not (peer.stop or is_finished):
         return None
-    if has_saved and is_finished and (run_id := peer.backlog.add_last()):
-        is_finished = peer.evaluator.finish(run_id, peer.stop)
+    if has_saved and is_finished and peer.backlog.add_last():
+        is_finished = peer.evaluator.finish(peer.stop)
     _say_goodbye(peer, is_finished)
     return is_finished
 
 
+def _leave_after(error: BaseException, peer: Peer) -> None:
+    """What was learned before the failure is still good."""
+    try:
+        peer.leave()
+    except Exception as further:
+        if str(further) != str(error):
+            log.error("%s", further)
+
+
 def _has_missed_a_checkpoint(peer: Peer) -> bool:
     """Others may have trained, saved and left, all while this peer was starting or waiting."""
-    held, latest = peer.accumulator.progress(), peer.checkpointer.latest
-    if not held.run_id:
-        return read_header(latest) is not None
+    held, saved = peer.replica.identity, peer.checkpointer.latest.look()
+    if saved is None or not held.run_id:
+        return saved is not None
     # A follower is often a little behind what its leader has just saved.
-    saved = read_header(latest) if peer.accumulator.is_leader() else None
-    return saved is not None and position(saved) > (held.steps, held.version)
+    is_ahead = peer.accumulator.is_leader() and saved.position > held.position
+    return is_ahead or (saved.run_id != held.run_id and saved.steps > 0)
 
 
 def _make_peer(
@@ -168,15 +201,13 @@ def _make_peer(
     directory: RunDirectory,
     tenancy: Tenancy,
     stop: StopRequest,
-    more_sinks: Sequence[Sink],
+    sinks: list[Sink],
 ) -> Peer:
     config, task, replica = assembly
-    model, device, flags = replica.runner.model, replica.runner.device, config.to_flags()
-    size = sum(parameter.numel() for parameter in model.parameters())
-    directory.describe_peer(flags=flags, model_numel=size, parent=replica.books.parent)
+    model, device = replica.runner.model, replica.runner.device
     log.info(
         "Peer %s trains %s (%s parameters) on %s. Device: %s. V-trace: %s. Saving to %s",
-        *(config.local_name, config.model, f"{size:,}", config.env.name),
+        *(config.local_name, config.model, f"{_size_of(model):,}", config.env.name),
         *(device, vtrace.implementation(device), config.savedir),
     )
     if readings := readings_in_words(model):
@@ -185,22 +216,40 @@ def _make_peer(
         log.warning("These keys do nothing in this run, as in hihack: %s.", ", ".join(unused))
 
     group, accumulator = open_group(stack, config, config, replica.modules)
-    accumulator.set_settings(config.update_settings())
+    accumulator.set_settings(config.update_settings() | dict(replica.identity.spaces))
+    accumulator.set_seed(replica.identity.seed)
+    accumulator.set_last_step(config.total_steps)
     accumulator.set_arithmetic(arithmetic_fingerprint(device, config))
     accumulator.set_checksum_tensors(replica.algorithm.replicated_tensors)
-    sinks = stack.enter_context(open_sinks(config, flags, directory))
-    sinks = [*sinks, *more_sinks]
     monitor = Monitor(replica, group, accumulator, sinks, config)
     checkpointer = Checkpointer(
-        directory.savedir, directory.localdir, replica, accumulator, config, flags
+        directory.savedir, directory.localdir, replica, config, config.to_flags()
     )
     backlog = Backlog(directory.savedir, config, config.total_steps)
     evaluator = Evaluator(backlog, checkpointer.best, directory, sinks, config)
-    stack.enter_context(closing(checkpointer))
-    stack.enter_context(closing(evaluator))
     code_check = CodeCheck(replica.runner, task.observations, group)
     parts = (group, accumulator, replica, monitor, checkpointer, backlog, evaluator, directory)
     return Peer(*parts, tenancy, code_check, stop, config.total_steps)
+
+
+def _move_in(stack: ExitStack, peer: Peer, assembly: Assembly, sinks: list[Sink]) -> None:
+    """Only once it is admitted, so that a peer that is refused leaves no trace."""
+    config, replica, directory = assembly.config, assembly.replica, peer.directory
+    flags = config.to_flags() | {"seed": replica.identity.seed}
+    directory.create()
+    directory.link_latest()
+    size = _size_of(replica.runner.model)
+    directory.describe_peer(
+        flags=without_secrets(flags), model_numel=size, parent=replica.books.parent
+    )
+    sinks[:0] = stack.enter_context(open_sinks(config, flags, directory))
+    stack.enter_context(closing(peer.checkpointer))
+    stack.enter_context(closing(peer.evaluator))
+    announce_savedir(peer.group, peer.accumulator, config.savedir)
+
+
+def _size_of(model: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
@@ -209,7 +258,7 @@ def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
         return
     config, task, replica = assembly
     runner, algorithm = replica.runner, replica.algorithm
-    size = sum(parameter.numel() for parameter in runner.model.parameters())
+    size = _size_of(runner.model)
     plan = resources.plan_cores(config, available_cores(), runner.device, size)
     torch.set_num_threads(plan.threads)
     env_seed, action_seed, learner_seed = _seeds(config, peer)

@@ -120,7 +120,8 @@ class Monitor:
             "model_version": self._accumulator.model_version(),
             "num_peers": len(self._group.members()),
             "is_leader": self._accumulator.is_leader(),
-            "run_id": self._accumulator.progress().run_id,
+            "run_id": self._replica.identity.run_id,
+            "line": self._replica.identity.line,
             **(self._joined or self._this_moment()),
         }
         for scope, overall in (("local", self._local), ("global", self._replica.statistics)):

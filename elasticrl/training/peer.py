@@ -1,16 +1,20 @@
 """The peer loop: apply what has arrived, else learn, else act, else wait."""
 
 import logging
+import shlex
 from dataclasses import dataclass
+from typing import Any
 
-from elasticrl.checkpoint.checkpointer import Checkpointer
-from elasticrl.checkpoint.folder import set_run_aside
-from elasticrl.cluster import Accumulator, Group
+from elasticrl.cluster import Accumulator, Group, Progress
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.reporting.sink import Row
+from elasticrl.run.backlog import Backlog
+from elasticrl.run.checkpointer import Checkpointer
+from elasticrl.run.identity import Identity
+from elasticrl.run.saving import Copy
+from elasticrl.run.tenancy import Tenancy
 from elasticrl.signals import StopRequest
 from elasticrl.training.actor import Actor
-from elasticrl.training.backlog import Backlog
 from elasticrl.training.code_check import CodeCheck
 from elasticrl.training.evaluator import Evaluator
 from elasticrl.training.learner import Learner
@@ -18,7 +22,6 @@ from elasticrl.training.monitor import Monitor
 from elasticrl.training.replica import Replica
 from elasticrl.training.resources import MemorySweeper
 from elasticrl.training.symptoms import Symptoms
-from elasticrl.training.tenancy import Tenancy
 from elasticrl.training.timing import Stopwatch
 from elasticrl.training.unroll_actor import UnrollActor
 
@@ -49,9 +52,9 @@ class Peer:
         self._sweeper = MemorySweeper()
         self._leading = False
         self._announced_steps = 0
-        #: The run that this peer held until a trained one took its place.
-        self.displaced = ""
-        self.tenancy.lease.on_loss = self._on_deletion
+        #: The state that this peer held until a trained run took its place.
+        self.displaced: Copy | None = None
+        self.accumulator.before_new_state(self._before_new_state)
 
     @property
     def finished(self) -> bool:
@@ -72,6 +75,7 @@ class Peer:
         self, actor: Actor | UnrollActor | None, learner: Learner, symptoms: Symptoms
     ) -> None:
         accumulator, algorithm = self.accumulator, self.replica.algorithm
+        self.tenancy.lease.on_loss = self._on_deletion
         self.stopwatch.skip()
         self.monitor.begin([self.stopwatch, *([actor.stopwatch] if actor else [])])
         self._take_snapshot_if_due()  # the last leader may have died before it could
@@ -97,34 +101,50 @@ class Peer:
             self._sweeper.sweep_if_due()
 
     def leave(self) -> bool:
-        """Apply the updates still under way, and save unless a peer that stays will.
+        """Apply the updates still under way, and save, whatever is raised meanwhile.
 
-        Returns whether this peer wrote the checkpoint, which only one of those that leave does.
+        Returns whether this peer wrote the checkpoint, which only one of a folder's peers does.
         """
-        was_member = self.accumulator.connected()
-        has_own_disk = was_member and self._has_own_disk()
+        row: Row = {}
         self.evaluator.dismiss()
-        self.accumulator.request_leave()
-        while not self.accumulator.has_left():
-            self._exchange_state()
-            if self.accumulator.has_gradients():
-                self._apply_update()
-            else:
-                self.accumulator.wait(IDLE_SECONDS)
-        should_save = self.accumulator.should_save()
-        if was_member or should_save:
-            row = self.monitor.report()
-        if self.displaced:
-            self.checkpointer.writer.drain()
-            set_run_aside(self.directory.savedir, self.displaced)
-        if not (should_save or has_own_disk or (was_member and self.displaced)):
-            return False
         self.tenancy.announce_leaving()
-        has_written = self.checkpointer.save_last(row)
-        if should_save:
-            self.backlog.publish(self.checkpointer.writer)
-        self.checkpointer.writer.drain()
-        return has_written and should_save
+        self.accumulator.request_leave()
+        try:
+            while self.replica.is_whole and not self.accumulator.has_left():
+                self._exchange_state()
+                if self.accumulator.has_gradients():
+                    self._apply_update()
+                else:
+                    self.accumulator.wait(IDLE_SECONDS)
+            if self.replica.is_whole:
+                row = self.monitor.report()
+        finally:
+            has_written = self._save_last(row)
+        return has_written
+
+    def _save_last(self, row: Row) -> bool:
+        checkpointer = self.checkpointer
+        if self.displaced:
+            self._set_displaced_aside(self.displaced)
+        if not self.accumulator.is_sound():
+            return False
+        # At the end, those that seem to stay are about to leave too.
+        is_last = self.accumulator.should_save() or self.finished
+        has_written = checkpointer.save_last(row, is_only_copy=is_last)
+        if row and (self._leading or (has_written and is_last)):
+            checkpointer.save_last_if_best(row)
+        if self._leading or (has_written and is_last):
+            self.backlog.publish(checkpointer.writer)
+        checkpointer.writer.drain()
+        return has_written
+
+    def _set_displaced_aside(self, copy: Copy) -> None:
+        path = self.checkpointer.set_aside(copy)
+        log.warning(
+            "This run began from nothing, and gives way to one of the same settings that a peer "
+            "has resumed. Its %s steps are kept. To go on with them: elasticrl fork %s NEW_SAVEDIR",
+            *(f"{copy.identity.steps:,}", shlex.quote(str(path))),
+        )
 
     def _would_act_again(self) -> bool:
         algorithm = self.replica.algorithm
@@ -144,20 +164,36 @@ class Peer:
         self.directory.restore()
 
     def _exchange_state(self) -> None:
-        held = self.accumulator.progress().run_id
         self.group.update()
         self.accumulator.update()
         if self.accumulator.has_new_state():
-            self.replica.load_state_dict(self.accumulator.state())
-            if held and held != self.accumulator.progress().run_id:
-                self.displaced = held
+            self._take_state(self.accumulator.state())
         if self.accumulator.wants_state():
             self.accumulator.set_state(self.replica.state_dict())
+
+    def _before_new_state(self, coming: Progress) -> None:
+        if self.replica.identity.run_id not in ("", coming.run_id):
+            self.displaced = self.checkpointer.copy()
+        self.replica.is_whole = False
+
+    def _take_state(self, state: dict[str, Any]) -> None:
+        held = self.replica.identity
+        new = Identity.from_plain(state["experiment"], self.accumulator.progress())
+        self.replica.load_state_dict(state, new)
+        self.accumulator.set_seed(new.seed)
+        if held.run_id == new.run_id and not new.is_in_line_with(held):
+            log.warning(
+                "The group has gone another way, to %s steps. The %s steps that this peer had "
+                "beside that are discarded.",
+                *(f"{new.steps:,}", f"{held.steps_missing_from(new):,}"),
+            )
+            self.checkpointer.save_soon()
+            self.backlog.follow(new)
 
     def _apply_update(self) -> None:
         update = self.accumulator.last_update()
         self.stopwatch.lap("reducing")
-        self.replica.apply(update)
+        self.replica.apply(update, self.accumulator.progress())
         self.accumulator.zero_gradients()
         self.stopwatch.lap("learning")
         self.monitor.audit(update)
@@ -166,9 +202,9 @@ class Peer:
             self.replica.schedules.warn_of_unread()
 
     def _take_snapshot_if_due(self) -> None:
-        progress = self.accumulator.progress()
-        if self.backlog.is_due(progress.steps) and not self.displaced:
-            self.backlog.hold(progress, self.checkpointer.snapshot(self._report()))
+        identity = self.replica.identity
+        if self.backlog.is_due(identity.steps) and not self.displaced:
+            self.backlog.hold(identity, self.checkpointer.snapshot(self._report()))
 
     def _report(self) -> Row:
         row = self.monitor.report()
@@ -185,18 +221,18 @@ class Peer:
         elif self._leading and not leading:
             self.evaluator.dismiss()
         self._leading = leading
+        if self.finished:  # the last save decides who plays the last evaluations
+            return
         if self.monitor.is_due():
             self._report()
         self.monitor.glance_if_due()
         checkpointer = self.checkpointer
         checkpointer.writer.check()
         self.code_check.compare_if_due()
-        if self.finished:  # the last save decides who plays the last evaluations
-            return
         if leading:
             checkpointer.save_if_due()
             self.backlog.publish(checkpointer.writer, checkpointer.save)
-            self.evaluator.attend(self.accumulator.progress().run_id)
+            self.evaluator.attend()
             if self.evaluator.scored_steps != self._announced_steps:
                 self._announced_steps = self.evaluator.scored_steps
                 self.group.set_info(self.group.info() | {"scored_steps": self._announced_steps})

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from elasticrl.algorithms.addons import Addons
 from elasticrl.algorithms.contract import Algorithm, Parts
 from elasticrl.algorithms.optimizer import ClippedOptimizer
-from elasticrl.checkpoint.format import Bookkeeping
-from elasticrl.checkpoint.format import progress_of as progress_of  # where the first release had it
 from elasticrl.cluster import Progress, Update
 from elasticrl.cluster.averaging.gradients import all_finite
 from elasticrl.config.schedules import Schedules
+from elasticrl.errors import RunError
+from elasticrl.run.format import Bookkeeping
+from elasticrl.run.identity import Identity
 from elasticrl.stats import Statistics
+from elasticrl.training.spare import Spare
 
 MOST_UNREAD_NORMS = 1000
 
@@ -30,6 +32,10 @@ class Replica:
         self.algorithm = algorithm
         self.statistics = parts.statistics
         self.books = Bookkeeping()
+        self.identity = Identity()
+        #: False while the weights change, and for good if that raises.
+        self.is_whole = True
+        self._spare = None if schedules.config.updates_are_built_in() else Spare()
         self._unread_norms: list[Tensor] = []
         self._recent = Statistics()
         self._recent_updates = Statistics()
@@ -39,8 +45,11 @@ class Replica:
     def trained_steps(self) -> int:
         return self.statistics.total("env_train_steps")
 
-    def apply(self, update: Update) -> None:
+    def apply(self, update: Update, progress: Progress) -> None:
         """Step along the group's gradient, and take in the statistics that came with it."""
+        if self._spare:
+            self._spare.renew(self.learner_state)
+        self.is_whole = False
         trained_steps, committed = self.trained_steps, Statistics.from_payloads(update.payloads)
         self._take_in(committed, about_updates=False)
         self._unread_norms.append(self.algorithm.apply(trained_steps, committed))
@@ -62,6 +71,8 @@ class Replica:
         now = time.monotonic()
         self.books.train_time += now - (self._last_update_time or now)
         self._last_update_time = now
+        self.identity = self.identity.after_update(progress, update.epoch)
+        self.is_whole = True
 
     def take_recent(self, *, may_wait: bool = True) -> tuple[Statistics, Statistics]:
         """Since the last call: all that was committed, and the part that describes the updates."""
@@ -78,9 +89,11 @@ class Replica:
             **self.algorithm.state_dict(),
             **dataclasses.asdict(self.books),
             "global_stats": self.statistics.state_dict(),
+            "experiment": self.identity.to_plain(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], identity: Identity) -> None:
+        self.is_whole = False
         self._unread_norms.clear()
         self.algorithm.load_state_dict(state)
         self.statistics.load_state_dict(state.get("global_stats", {}))
@@ -89,9 +102,31 @@ class Replica:
         self.books = Bookkeeping(**{name: state[name] for name in fields if name in state})
         self._last_update_time = None
         self.runner.weights_changed()
+        self.identity, self.is_whole = identity, True
 
-    def learner_state(self, progress: Progress) -> dict[str, Any]:
+    def whole_state(self) -> dict[str, Any]:
+        """`learner_state`; or, if an update has raised, the last one from before that."""
+        state = self.learner_state() if self.is_whole else self._spare and self._spare.state
+        if not state:
+            raise RunError("An update was cut short, so the checkpoint was left as it was.")
+        parts: list[tuple[nn.Module, Any]] = [(self.runner.model, state["model"])]
+        parts += [(self.addons.named[name], each) for name, each in state.get("addons", {}).items()]
+        trained = [
+            weights[name]
+            for module, weights in parts
+            for name, _ in module.named_parameters()
+            if name in weights
+        ]
+        if not all_finite(trained):
+            raise RunError(
+                "The weights are no longer finite, so checkpoint.tar was left as it was. "
+                "Resume from it with a lower adam_learning_rate."
+            )
+        return state
+
+    def learner_state(self) -> dict[str, Any]:
         """What a checkpoint holds, under hihack's keys."""
+        progress = self.identity.progress
         return {
             "model": self.runner.model.state_dict(),
             **({"addons": addons} if (addons := self.addon_states()) else {}),
@@ -105,9 +140,6 @@ class Replica:
         """By name, of those that have any."""
         states = {name: addon.state_dict() for name, addon in self.addons.named.items()}
         return {name: state for name, state in states.items() if state}
-
-    def is_finite(self) -> bool:
-        return all_finite([each.detach() for each in self.modules.parameters()])
 
     def _take_in(self, delta: Statistics, *, about_updates: bool) -> None:
         self.statistics.merge(delta)

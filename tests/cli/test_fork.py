@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import elasticrl
-from elasticrl.checkpoint.format import read_checkpoint
 from elasticrl.cli import main
 from elasticrl.config import load_config
+from elasticrl.run.folder import read_checkpoint
 
 
 @pytest.fixture

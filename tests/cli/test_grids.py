@@ -13,12 +13,12 @@ import pytest
 from scipy.stats import trim_mean
 
 import elasticrl
-from elasticrl.checkpoint.format import read_checkpoint
 from elasticrl.cli import main
 from elasticrl.reporting import lives
 from elasticrl.reporting.history import Curves, read_history
 from elasticrl.reporting.plots import plot_runs
 from elasticrl.reporting.sink import STEPS
+from elasticrl.run.folder import read_checkpoint
 from tests.cli.test_plot import legend_of
 from tests.integration.lab import wait_for
 from tests.reporting.rows import FLAGS, life, row, write_run

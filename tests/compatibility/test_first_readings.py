@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from elasticrl.checkpoint.format import read_checkpoint
 from elasticrl.cli import main
 from elasticrl.models.config import AUTO_VERSION
 from elasticrl.models.readings import reading_of
+from elasticrl.run.folder import read_checkpoint
 from tests.compatibility.stored import STORED, assert_computes_what_it_did
 
 SETTINGS = ("env.name=tests.toys:Assorted-v0", "hidden_size=4", "adam_learning_rate=0")

@@ -8,22 +8,21 @@ from contextlib import closing
 import pytest
 
 import elasticrl
-from elasticrl.checkpoint.best import BEST, BestFiles
-from elasticrl.checkpoint.config import CheckpointConfig
-from elasticrl.checkpoint.format import read_checkpoint
-from elasticrl.checkpoint.writer import Writer
 from elasticrl.config import load_config
+from elasticrl.config.stored import lease_folder
 from elasticrl.errors import UserError
 from elasticrl.files import as_path
 from elasticrl.nethack.dataset import catalog, index
-from elasticrl.reporting.grid import settings_of
+from elasticrl.reporting.grid import describe_run
+from elasticrl.run.backlog import Backlog
+from elasticrl.run.best import BEST, BestFiles
+from elasticrl.run.config import CheckpointConfig
+from elasticrl.run.folder import read_checkpoint
 from elasticrl.slurm import crashes
 from elasticrl.slurm.code import SUBMITTED_CODE, warn_if_changed
 from elasticrl.sweep.plan import read_plan
 from elasticrl.sweep.report import SweepReport
 from elasticrl.sweep.study import read_trials
-from elasticrl.training.backlog import Backlog
-from elasticrl.training.tenancy import Tenancy
 from tests.compatibility.stored import STORED
 from tests.nethack.dataset.games import assert_made_up_frames, read_game
 
@@ -34,13 +33,14 @@ def test_evaluations_and_a_peers_description():
     assert [(row["steps"], row["mean_return"]) for row in run.evaluations] == scores
     key = "global/eval_return"
     assert [(r["global/env_train_steps"], r[key]) for r in run.metrics if key in r] == scores
-    assert settings_of(run.savedir)["addons"] == ["rnd", "e3b"]
+    assert describe_run(run.savedir).settings["addons"] == ["rnd", "e3b"]
 
 
 def test_a_snapshot_that_waits_for_its_evaluation(tmp_path):
     shutil.copytree(STORED / "evaluations", tmp_path / "evaluations")
+    shutil.copy(next(STORED.glob("evaluations/*.tar")), tmp_path / "checkpoint.tar")
     backlog = Backlog(tmp_path, CheckpointConfig(eval_interval=64), total_steps=128)
-    (waiting,) = backlog.waiting("cb334a720cea9b67")
+    (waiting,) = backlog.waiting()
     row = read_checkpoint(waiting.path)["learner_state"]["row"]
     assert waiting.steps == row["global/env_train_steps"] == 64
 
@@ -48,9 +48,8 @@ def test_a_snapshot_that_waits_for_its_evaluation(tmp_path):
 @pytest.mark.parametrize(("score", "kept"), [(16.0, 17.0), (18.0, 18.0)])
 def test_a_best_checkpoints_score_is_the_one_to_beat(tmp_path, score, kept):
     path, metric = shutil.copy(STORED / "best" / BEST, tmp_path / BEST), "mean_episode_return"
-    row, writer = {f"global/{metric}": score}, Writer()
-    BestFiles(tmp_path, metric).offer(row, lambda: read_checkpoint(path), writer)
-    writer.drain()
+    best = BestFiles(tmp_path, metric)
+    best.write(BEST, best.offer({f"global/{metric}": score}, lambda: read_checkpoint(path))[BEST])
     assert read_checkpoint(path)["learner_state"]["best"] == {metric: kept}
 
 
@@ -72,9 +71,9 @@ def test_a_lease_keeps_another_run_out_while_it_is_renewed(tmp_path, monkeypatch
         renewal = terms.replace(str(renewed), str(renewed + 1))
         then.setattr("time.sleep", lambda _: lease.write_text(renewal))
         with pytest.raises(UserError, match="the peer peer, of the group 'elasticrl/debug'"):
-            Tenancy(config)
+            lease_folder(config)
     monkeypatch.setattr("time.time", lambda: renewed + 1000)
-    with closing(Tenancy(config)):
+    with closing(lease_folder(config)):
         assert not lease.exists()
 
 

@@ -6,11 +6,10 @@ import shutil
 import pytest
 import torch
 
-from elasticrl.assembly import assemble
 from elasticrl.reporting.history import read_history
+from elasticrl.run.folder import load_newest
 from elasticrl.saved import config_of, load_agent
-from elasticrl.training import checkpoints
-from elasticrl.training.replica import progress_of
+from elasticrl.training.assembly import assemble
 from tests.compatibility.stored import STORED, assert_computes_what_it_did
 
 #: The config and the settings that each stored run was started with.
@@ -39,11 +38,11 @@ def assert_holds(whole, part):
 
 @pytest.mark.parametrize("run", RUNS)
 def test_all_of_a_checkpoint_is_restored(run):
-    resumed = checkpoints.load_newest(STORED / run)
-    replica = assemble(config_of(resumed[1]), resumed, torch.device("cpu")).replica
+    resumed = load_newest(STORED / run)
+    replica = assemble(config_of(resumed), resumed, torch.device("cpu")).replica
     stored = as_stored(run)
     stored.pop("row", None)  # the metrics of these weights, which are no state
-    assert_holds(replica.learner_state(progress_of(resumed[1])), stored)
+    assert_holds(replica.learner_state(), stored)
 
 
 @pytest.mark.parametrize("run", RUNS)

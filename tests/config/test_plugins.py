@@ -98,7 +98,7 @@ def test_an_installed_package_joins_by_its_entry_points(installed, solo, capsys)
     assert main(["eval", str(solo.savedir), "-n", "2"]) == 0
     assert re.search(r"Mean return 2.00.*\n2 poles of poles/short", capsys.readouterr().out)
     with pytest.raises(UserError, match="Cannot load model=broken"):
-        solo.train("model=broken")
+        solo.train("model=broken", "savedir=other")
     with pytest.raises(UserError, match="Did you mean 'scaled'"):
         load("model=scaeld")
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from elasticrl.catalog import find_task
-from elasticrl.checkpoint.format import read_checkpoint
 from elasticrl.config import load_config
 from elasticrl.errors import UserError
+from elasticrl.run.folder import read_checkpoint
 from tests.config.test_loading import load, load_text
 
 

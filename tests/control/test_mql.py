@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from elasticrl import cli
-from elasticrl.checkpoint.format import read_checkpoint
 from elasticrl.control.config import AdaptationConfig
 from elasticrl.control.episodes import Episode, as_replay, play
 from elasticrl.control.mql import Adaptation, read_replays
 from elasticrl.control.propensity import Propensity, effective_sample_size
 from elasticrl.control.trajectories import plot_trajectories
+from elasticrl.run.folder import read_checkpoint
 from elasticrl.saved import load_agent
 from tests.control.helpers import TINY
 

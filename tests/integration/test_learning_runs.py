@@ -6,7 +6,7 @@ import statistics
 
 import pytest
 
-from elasticrl.checkpoint.format import read_checkpoint
+from elasticrl.run.folder import read_checkpoint
 from elasticrl.saved import load_agent
 from tests.integration.lab import assert_agreement
 

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from elasticrl.checkpoint.format import read_checkpoint
+from elasticrl.run.folder import read_checkpoint
 from tests.integration.lab import assert_agreement, free_address, wait_for
 
 ENDLESS = ("env.name=tests.toys:Drowsy-v0", "total_steps=1e9", "log_interval=0.1")

@@ -13,7 +13,7 @@ import pytest
 import torch
 import yaml
 
-from elasticrl.checkpoint.format import read_checkpoint
+from elasticrl.run.folder import read_checkpoint
 from tests.integration.lab import ROOT, free_address, wait_for
 from tests.manual.reader import PAGES, SMALL, Reader, blocks, commands
 from tests.shared_data import reference

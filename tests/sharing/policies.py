@@ -11,6 +11,7 @@ from elasticrl.catalog import build_model, find_task
 from elasticrl.cli import main
 from elasticrl.config import load_config
 from elasticrl.models.auto import AutoModel
+from elasticrl.run.format import contents
 from tests.toys import Toy
 
 HERE = __name__
@@ -24,7 +25,7 @@ def untrained(folder, *settings, config="debug"):
         "progress": {"version": 3, "steps": 12_345, "run_id": "run", "lineage": "line"},
     }
     path = folder / "untrained.tar"
-    torch.save({"format": 1, "learner_state": state, "flags": loaded.to_flags()}, path)
+    torch.save(contents(state, loaded.to_flags()), path)
     return path
 
 

@@ -8,9 +8,9 @@ import yaml
 from safetensors.torch import load_file
 
 import elasticrl
-from elasticrl.checkpoint.format import read_checkpoint, read_weights
 from elasticrl.cli import main
 from elasticrl.errors import UserError
+from elasticrl.run.folder import read_checkpoint, read_weights
 from elasticrl.saved import load_agent
 from tests.sharing.policies import HERE, PAINTER, evaluated, refusal, untrained
 
@@ -80,7 +80,10 @@ def test_nothing_of_the_authors_machine_is_exported(tmp_path, capsys):
         *("env.kwargs.site='https://secret.invalid'", "env.kwargs.motto='a/b ``` c'"),
     )
     folder = export(untrained(tmp_path, PAINTER, *private), tmp_path / "policy")
-    assert "Left out, for pointing into this machine: env.kwargs.levels" in capsys.readouterr().err
+    assert (
+        "Left out, as secret or pointing into this machine: env.kwargs.levels"
+        in capsys.readouterr().err
+    )
     for file in folder.iterdir():
         for word in ("secret", str(tmp_path), socket.gethostname() + "-", "cuda:3"):
             assert word.encode() not in file.read_bytes(), file.name

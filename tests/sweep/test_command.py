@@ -7,10 +7,10 @@ import signal
 import psutil
 import pytest
 
-from elasticrl.checkpoint.format import read_checkpoint
 from elasticrl.cli import main
 from elasticrl.config import load_config
 from elasticrl.reporting.history import read_history
+from elasticrl.run.folder import read_checkpoint
 from tests.integration.lab import wait_for
 
 SEARCH = """

@@ -9,12 +9,15 @@ import threading
 import pytest
 import torch
 
-from elasticrl.checkpoint import folder as checkpoints
-from elasticrl.checkpoint.format import read_checkpoint
-from elasticrl.checkpoint.writer import Writer
 from elasticrl.errors import UserError
+from elasticrl.run import folder as checkpoints
+from elasticrl.run.fencing import write_fenced
+from elasticrl.run.folder import read_checkpoint
+from elasticrl.run.history import history_files
+from elasticrl.run.writer import Writer
 from elasticrl.training import launch
 from tests.shared_data import reference
+from tests.toys import Toy
 
 OFTEN = ("checkpoint_interval=1e-6", "checkpoint_history_interval=1e-9", "total_steps=320")
 
@@ -75,15 +78,21 @@ def test_it_has_hihacks_keys(solo):
 
 def test_history_is_pruned(solo):
     solo.train(*OFTEN, "checkpoint_history_keep=3")
-    names = [path.name for path in checkpoints.history_files(solo.savedir)]
+    names = [path.name for path in history_files(solo.savedir)]
     assert names == ["checkpoint_v8.tar", "checkpoint_v9.tar", "checkpoint_v10.tar"]
 
 
+class AsLongAsTheFileSays(Toy):
+    def advance(self, action):
+        return 1.0, self.t == int(pathlib.Path("length").read_text())
+
+
 def test_the_best_score_outlives_a_restart(solo):
-    task = ("env.name=tests.toys:Forever-v0", "log_interval=1000")
+    task = (f"env.name={__name__}:AsLongAsTheFileSays", "log_interval=1000")
     best = solo.savedir / "best_checkpoint.tar"
     for steps, length, record in ((64, 6, 6), (128, 3, 6), (192, 7, 7)):
-        solo.train(*task, f"total_steps={steps}", f"env.max_episode_steps={length}")
+        pathlib.Path("length").write_text(str(length))
+        solo.train(*task, f"total_steps={steps}")
         assert read_checkpoint(best)["learner_state"]["best"] == {"mean_episode_return": record}
     assert (solo.savedir / "best_msdrr_checkpoint.tar").exists()
 
@@ -104,7 +113,7 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_newest_good_one_used(solo, da
     damage(solo.checkpoint)
     damage(solo.savedir / "checkpoint_v10.tar")
     damaged = solo.checkpoint.read_bytes()
-    path, _ = checkpoints.load_newest(solo.savedir)
+    path = checkpoints.load_newest(solo.savedir, repair=True)["path"]
     assert path.name == "checkpoint_v9.tar"
     assert [kept.read_bytes() for kept in solo.savedir.glob("*.damaged*")] == [damaged]
 
@@ -148,7 +157,7 @@ def write(path, version, after_looking=lambda: None):
         after_looking()
         return verdict
 
-    return checkpoints.write_fenced(path, b"%d" % version, is_superseded)
+    return write_fenced(path, b"%d" % version, is_superseded)
 
 
 def test_a_writer_that_froze_after_looking_cannot_replace_a_newer_file(tmp_path):
@@ -191,7 +200,7 @@ def test_another_run_in_the_same_folder_is_not_overwritten(solo, monkeypatch):
 def test_a_run_that_came_and_went_while_a_peer_was_starting_is_resumed(solo, monkeypatch):
     solo.train("total_steps=320")
     answers = iter([None, checkpoints.load_newest(solo.savedir)])
-    monkeypatch.setattr("elasticrl.training.launch.load_newest", lambda _: next(answers))
+    monkeypatch.setattr("elasticrl.training.launch.load_newest", lambda *_, **__: next(answers))
     assert solo.train("total_steps=352")[-1]["local/env_train_steps"] == 32
 
 

@@ -10,8 +10,9 @@ import time
 import pytest
 
 import elasticrl
-from elasticrl.checkpoint.format import progress_of, read_checkpoint
 from elasticrl.reporting.sink import EVALUATED, STEPS
+from elasticrl.run.folder import read_checkpoint
+from elasticrl.run.format import progress_of
 from elasticrl.saved import load_agent
 from tests.integration.lab import wait_for
 from tests.toys import Toy

@@ -8,13 +8,13 @@ import uuid
 import pytest
 
 import elasticrl
-from elasticrl.checkpoint.fencing import write_fenced
-from elasticrl.checkpoint.folder import load_newest, read_header
-from elasticrl.checkpoint.format import progress_of, read_checkpoint
 from elasticrl.cli import main
 from elasticrl.errors import UserError
 from elasticrl.files import as_path
 from elasticrl.reporting.sink import STEPS
+from elasticrl.run.fencing import write_fenced
+from elasticrl.run.folder import load_newest, read_checkpoint, read_header
+from elasticrl.run.format import progress_of
 from tests.integration.lab import Process, wait_for
 from tests.training.object_store import object_store
 from tests.training.test_checkpoints import write
@@ -69,7 +69,7 @@ def test_a_run_is_saved_resumed_and_read_there(folder, tmp_path, capsys):
     assert not list(tmp_path.rglob("*.tar"))
 
     (folder / "run/checkpoint.tar").write_bytes(b"junk")
-    assert load_newest(folder / "run")[0].name != "checkpoint.tar"
+    assert load_newest(folder / "run", repair=True)["path"].name != "checkpoint.tar"
     assert any(".damaged" in each.name for each in (folder / "run").iterdir())
 
 

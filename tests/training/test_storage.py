@@ -11,14 +11,14 @@ from pathlib import Path
 import pytest
 
 import elasticrl
-from elasticrl.checkpoint import leases, retrying
-from elasticrl.checkpoint.folder import load_newest, read_header
-from elasticrl.checkpoint.format import progress_of, read_checkpoint
 from elasticrl.config import load_config
+from elasticrl.config.stored import lease_folder
 from elasticrl.errors import StorageError, UserError
 from elasticrl.files import Spool
 from elasticrl.reporting.sink import STEPS
-from elasticrl.training.tenancy import Tenancy
+from elasticrl.run import leases, retrying
+from elasticrl.run.folder import load_newest, read_checkpoint, read_header
+from elasticrl.run.format import progress_of
 from tests.integration.lab import wait_for
 
 ENDLESS = ("env.name=tests.toys:Drowsy-v0", "total_steps=1e9", "peer_timeout=30")
@@ -69,8 +69,8 @@ def test_an_io_error_at_any_point_of_a_read_is_no_damage(solo, monkeypatch):
     assert count > 50
     for number in (*range(1, 8), *range(8, count, 9)):
         reads.clear(), failing.clear(), failing.add(number)
-        path, checkpoint = load_newest(solo.savedir)
-        assert (path, progress_of(checkpoint).version) == (solo.checkpoint, 10)
+        checkpoint = load_newest(solo.savedir)
+        assert (checkpoint["path"], progress_of(checkpoint).version) == (solo.checkpoint, 10)
         assert len(reads) > count
         reads.clear()
         assert read_header(solo.checkpoint)
@@ -112,7 +112,7 @@ def test_training_goes_on_during_a_write_and_the_last_save_does_not_wait_for_it(
     real, released, held = os.fsync, threading.Event(), []
 
     def stuck(descriptor):
-        if threading.current_thread() is not threading.main_thread():
+        if threading.current_thread().name == "writer":
             held.append(descriptor)
             while not (read_header(solo.checkpoint) or released.wait(0.05)):
                 pass
@@ -157,10 +157,10 @@ def test_a_folder_has_one_live_run_and_a_dead_one_blocks_nothing(lab):
     assert "Another run is using" in said and "'elasticrl/one'" in said
     for settings in (["group=one"], ["group=two", "connect=127.0.0.1:1"]):
         with pytest.raises(UserError, match="Another run is using"):
-            Tenancy(load_config("debug", None, [f"savedir={lab.savedir}", *settings]))
+            lease_folder(load_config("debug", None, [f"savedir={lab.savedir}", *settings]))
     first.send(signal.SIGKILL)
     first.popen.wait()
-    Tenancy(load_config("debug", None, [f"savedir={lab.savedir}", "group=two"])).close()
+    lease_folder(load_config("debug", None, [f"savedir={lab.savedir}", "group=two"])).close()
     assert not list(lab.savedir.glob(".live/*.json"))
 
 
@@ -170,23 +170,24 @@ def test_a_peer_on_another_machine_is_known_by_its_renewals(tmp_path, monkeypatc
     config = load_config("debug", None, [f"savedir={tmp_path}"])
     with monkeypatch.context() as patch:
         patch.setattr(leases, "_machine", lambda: "elsewhere")
-        remote = Tenancy(config)
+        remote = lease_folder(config)
     if is_alive:
         with pytest.raises(UserError, match="Another run is using"):
-            Tenancy(config)
+            lease_folder(config)
         remote.close()
         return
     (file,) = tmp_path.glob(".live/*.json")
     left_behind = json.loads(file.read_text()) | {"renewed": time.time()}
     remote.close()
+    file.parent.mkdir()
     file.write_text(json.dumps(left_behind))
-    Tenancy(config).close()
+    lease_folder(config).close()
     assert not file.exists()
 
 
 def test_a_resumed_peer_is_provisional_only_beside_one_that_began_from_nothing(tmp_path):
     config = load_config("debug", None, [f"savedir={tmp_path}", "connect=127.0.0.1:1"])
-    peers = [Tenancy(config, is_resumed=each) for each in (True, True, False, True)]
+    peers = [lease_folder(config, is_resumed=each) for each in (True, True, False, True)]
     for peer in peers:
         peer.close()
     assert [peer.provisional_seconds > 0 for peer in peers] == [False, False, True, True]

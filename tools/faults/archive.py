@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from elasticrl.checkpoint.format import Checkpoint, progress_of, read_checkpoint
 from elasticrl.cluster.averaging.weights import Weights
 from elasticrl.cluster.progress import Progress
 from elasticrl.errors import DamagedCheckpoint, UserError
 from elasticrl.files import CHECKPOINT
+from elasticrl.run.folder import read_checkpoint
+from elasticrl.run.format import Checkpoint, progress_of
 from elasticrl.saved import config_of
 from elasticrl.stats import TOTALS
 from elasticrl.training.assembly import assemble
@@ -74,7 +75,7 @@ class Archive:
         assert self.latest
         history = ledger.history(self.progress.lineage)
         require(
-            checksum_on_resuming(self._savedir / CHECKPOINT, self.latest) == history[0].checksum,
+            checksum_on_resuming(self.latest) == history[0].checksum,
             f"{CHECKPOINT} does not restore the weights of version {history[0].version}",
         )
         saved = self.latest["learner_state"]["global_stats"]["virtual_batch_size"]
@@ -97,8 +98,8 @@ class Archive:
             self.latest = checkpoint
 
 
-def checksum_on_resuming(path: Path, checkpoint: Checkpoint) -> str:
-    replica = assemble(config_of(checkpoint), (path, checkpoint), torch.device("cpu")).replica
+def checksum_on_resuming(checkpoint: Checkpoint) -> str:
+    replica = assemble(config_of(checkpoint), checkpoint, torch.device("cpu")).replica
     weights = Weights(replica.runner.model.parameters(), ())
     weights.extra = replica.algorithm.replicated_tensors
     return weights.checksum()

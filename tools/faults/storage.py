@@ -29,7 +29,9 @@ def obey(orders: str, savedir: str) -> None:
             until, delay, code = json.loads(Path(orders).read_text())
             if time.time() < until:
                 time.sleep(delay if is_sync else 0)
-                if code and draw.random() < SHARE_THAT_FAILS:
+                # A full disk can still be read, and a log's last block has room.
+                fails = is_sync if code == errno.ENOSPC else draw.random() < SHARE_THAT_FAILS
+                if code and fails:
                     raise OSError(code, os.strerror(code), str(path))
 
     def fsync(descriptor: int) -> None:

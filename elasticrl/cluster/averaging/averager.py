@@ -44,6 +44,7 @@ class Averager:
         self.arithmetic = ""
         self.resync_interval = 100
         self.provisional = Provisional()
+        self.seed: int | None = None
         self.computing_since: float | None = None
         #: The version whose update that gradient is for. No earlier update waits for it.
         self.computing_for = 0.0
@@ -62,6 +63,7 @@ class Averager:
         #: The next update waits for the gradient that this peer is computing.
         self.awaited = False
         self._group_rules = Rules()
+        self._epoch = ""
         self._rank = self._led = self._group_version = self._others_ready = 0
         self._in_round = self._reducing = self._stayer_lacks_state = False
         self._patience = math.inf
@@ -87,7 +89,7 @@ class Averager:
 
     def commit_alone(self) -> None:
         """In a group of one, make updates while there are enough samples."""
-        while True:
+        while self.inbox.head.steps < self.rules.last_step:
             version = self.inbox.head.version
             self.outbox.tidy(self.rules, version)
             table = [self.outbox.report(self.outbox.offers())]
@@ -95,7 +97,9 @@ class Averager:
                 return
             parcels = self.outbox.take([index for _, index in taken])
             payloads = b"".join(parcel.payloads for parcel in parcels)
-            update, after = record(self.inbox.head, self.members, table, taken, payloads)
+            update, after = record(
+                self.inbox.head, self.members, table, taken, payloads, self._epoch
+            )
             flat = self.outbox.share_of_mean(parcels, update.samples)
             self.outbox.settle(table[0])
             self._receive(Delivery(update, after, flat.views, flat))
@@ -103,7 +107,7 @@ class Averager:
     def commit_whole(self, offer: Offer, grads: list[torch.Tensor], payload: bytes) -> None:
         """`commit_alone` for one contribution that is the whole batch: nothing is copied."""
         table = [self.outbox.report((offer,))]
-        update, after = record(self.inbox.head, self.members, table, [(0, 0)], payload)
+        update, after = record(self.inbox.head, self.members, table, [(0, 0)], payload, self._epoch)
         self.outbox.settle(table[0])
         self._receive(Delivery(update, after, grads, None))
 
@@ -117,6 +121,7 @@ class Averager:
         fields = {"steps": head.steps, "version": head.version, "run_id": head.run_id}
         return fields | {
             "is_leader": self.leads,
+            "seed": "" if self.seed is None else str(self.seed),
             "provisional": self.provisional.holds_for(head.run_id),
         }
 
@@ -127,6 +132,7 @@ class Averager:
     def enter(self, view: View | None, rank: int) -> None:
         with self.lock:
             self.members, self._rank = view.members if view else (), rank
+            self._epoch = view.id if view else ""
             self._others_ready, self._patience, self._group_rules = 0, math.inf, self.own_rules
             self._in_round = self._reducing = self.awaited = False
             self.state_wanted = self.outbox.state = self.outbox.buffers = None
@@ -152,7 +158,7 @@ class Averager:
         if self._rank in decision.strangers:
             raise UserError(
                 "Cannot join the group: it trains another run than this peer holds. "
-                "Two trained runs never merge: give one of them another group."
+                "Two trained runs never merge: give one of them its own group=NAME."
             )
         if decision.strangers:
             return
@@ -266,7 +272,7 @@ class Averager:
         flat = self.outbox.share_of_mean(parcels, samples)
         payloads = b"".join(parcel.payloads for parcel in parcels)
         payloads = b"".join(self._gradients.all_reduce(flat, mesh, payloads, sizes))
-        update, after = record(decision.best, self.members, table, taken, payloads)
+        update, after = record(decision.best, self.members, table, taken, payloads, self._epoch)
         delivery = Delivery(update, after, flat.views, flat, decision.audited)
         if self.inbox.is_backed_up() and (parked := self._gradients.park(flat)):
             delivery = delivery._replace(grads=(), flat=None, parked=parked)

@@ -14,6 +14,7 @@ def record(
     table: Sequence[Report],
     taken: Sequence[tuple[int, int]],
     payloads: bytes,
+    epoch: str = "",
 ) -> tuple[Update, Progress]:
     """The update of the `taken` offers, whose payloads are given joined; and where it leads."""
     names: list[str] = []
@@ -36,5 +37,6 @@ def record(
         payloads=tuple(unpack_all(payloads)),
         dropped=Dropped(sum(row.stale for row in table), sum(row.non_finite for row in table)),
         skipped=sum(row.skipped for row in table),
+        epoch=epoch,
     )
     return update, after

@@ -21,6 +21,8 @@ class Rules(NamedTuple):
     exact: bool = False
     max_lag: int = 0
     min_peers: int = 1
+    #: No update follows the one that reaches this many steps, so all end on the same state.
+    last_step: float = math.inf
 
 
 class Offer(NamedTuple):
@@ -169,6 +171,8 @@ def decide(table: Sequence[Report]) -> Decision:
     # An unsound peer that passed its audits has only drifted, so its gradients are good.
     forked = {r for r in set(ranks) - set(holders) if table[r].sound}
     batch = choose_batch(table, table[leader].rules, best.version, excluded=forked)
+    if best.steps >= table[leader].rules.last_step:
+        batch = Batch((), batch.waiting)
     audited = table[leader].calls_audit and not any(table[rank].owes_audit for rank in holders)
     roles = leader, (), diverged, server, sender
     return Decision(best.progress, frozenset(holders), *roles, batch, audited, bool(established))

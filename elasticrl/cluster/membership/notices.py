@@ -73,6 +73,8 @@ class Notice(NamedTuple):
     run_id: str = ""
     #: Its run began from nothing a moment ago, and gives way to one that did not.
     provisional: bool = False
+    #: The seed that names its run, in decimal; empty if there is none.
+    seed: str = ""
     ask: Ask | None = None
     #: The view that the peer is connecting to while it trains on.
     plan: View | None = None

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from elasticrl.cluster.membership.notices import Card, Notice, Phase, View
 
 #: A term of admission. Raise the number with any change to what members send each other.
-PROTOCOL_TERM, PROTOCOL = "elasticrl's protocol", 2
+PROTOCOL_TERM, PROTOCOL = "elasticrl's protocol", 3
+_OWN_RUN = "add group=NAME, and savedir=FOLDER if it would share theirs"
 
 # Finding a group
 
@@ -15,7 +16,7 @@ PROTOCOL_TERM, PROTOCOL = "elasticrl's protocol", 2
 def _standing(notice: Notice) -> tuple[Any, ...]:
     """Of two parties, the lesser joins the greater. Whose model wins is settled afterwards."""
     if notice.is_outside:  # The peer with the most training founds, and so names the run.
-        return False, notice.steps, notice.version, notice.card.id
+        return False, notice.steps, notice.version, bool(notice.seed), notice.card.id
     return True, len(notice.party), -notice.since, notice.card.id
 
 
@@ -32,8 +33,13 @@ def objection(me: Notice, other: Notice) -> str | None:
         for key in sorted({*me.terms, *other.terms})
         if me.terms.get(key, ...) != other.terms.get(key, ...)
     ]
+    if me.seed != other.seed and not (_takes_seed(me, other) or _takes_seed(other, me)):
+        differences.append(f"seed is {me.seed or 'unset'} here and {other.seed or 'unset'} there")
     if differences:
-        return f"its settings differ: {'; '.join(differences)}. Match them, or use another group."
+        return (
+            f"its settings differ: {'; '.join(differences)}. Match them to join it. For a run of "
+            f"its own, {_OWN_RUN}."
+        )
     if (
         me.run_id
         and other.run_id
@@ -43,9 +49,18 @@ def objection(me: Notice, other: Notice) -> str | None:
         return (
             f"it trains another run ({other.run_id}, at version {other.version}) than this peer "
             f"holds ({me.run_id}, at version {me.version}). Two trained runs never merge: stop "
-            "the one that you do not want, or give it another group."
+            f"the one that you do not want, or {_OWN_RUN}."
         )
     return None
+
+
+def _takes_seed(taker: Notice, giver: Notice) -> bool:
+    """A peer that was given no seed may join any run whose state would replace its own."""
+    if taker.seed:
+        return False
+    if not taker.run_id:
+        return taker.is_outside or bool(giver.run_id)
+    return taker.provisional and bool(giver.run_id) and not giver.provisional
 
 
 def refusal(me: Notice, others: Sequence[Notice]) -> str | None:

@@ -24,9 +24,7 @@ def load_token() -> str:
         return os.environ["ELASTICRL_TOKEN"].strip()
     path = token_path()
     try:
-        if not path.exists():
-            _create_token(path)
-        return path.read_text().strip()
+        return kept_secret(path)
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(
             f"Cannot use the token file {path} ({error}). Set ELASTICRL_TOKEN to one secret "
@@ -34,7 +32,14 @@ def load_token() -> str:
         ) from error
 
 
-def _create_token(path: Path) -> None:
+def kept_secret(path: Path) -> str:
+    """The text of a file that only this user can read, made at random if there is none."""
+    if not path.exists():
+        _create_secret(path)
+    return path.read_text().strip()
+
+
+def _create_secret(path: Path) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # Made with mode 600.
         draft.write(secrets.token_hex(32) + "\n")

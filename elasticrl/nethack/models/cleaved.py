@@ -6,7 +6,6 @@ from typing import Any
 from gymnasium import spaces
 from torch import nn
 
-from elasticrl.checkpoint.format import misfit, read_weights
 from elasticrl.errors import UserError
 from elasticrl.models.contract import State, Tensors
 from elasticrl.models.fast.paths import PlainPath
@@ -15,6 +14,8 @@ from elasticrl.nethack.models.base import NetHackModel
 from elasticrl.nethack.models.hihack import infer_flags
 from elasticrl.nethack.models.lstm import HierarchicalLSTM
 from elasticrl.nethack.models.transformer import HierarchicalTransformerLSTM
+from elasticrl.run.folder import read_weights
+from elasticrl.run.format import misfit
 
 
 class CleavedHierarchicalPolicy(NetHackModel):

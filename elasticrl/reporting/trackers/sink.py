@@ -10,17 +10,22 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from elasticrl.checkpoint.leases import Lease
 from elasticrl.errors import RunError
 from elasticrl.files import CHECKPOINT, is_url
+from elasticrl.privacy import FROM_ENVIRONMENT, without_secrets
 from elasticrl.reporting.config import ReportingConfig
 from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.reporting.sink import EVALUATED, STEPS, Row, Sink
 from elasticrl.reporting.trackers.relay import Relay
 from elasticrl.reporting.trackers.worker import SECONDS_AS_ORPHAN
+from elasticrl.run.folder import read_header
+from elasticrl.run.format import contents, progress_of, read_file, serialised
+from elasticrl.run.leases import Lease
 
 log = logging.getLogger(__name__)
 
+#: Of a group's or a run's name, on wandb's server.
+MOST_NAME_LENGTH = 128
 PREFIXES = {
     "group": ("global/", "time/", "num_peers", "model_version"),
     "peer": ("local/", "time/", STEPS, "model_version"),
@@ -83,8 +88,12 @@ class Trackers(Sink):
                 log.warning("%s is not the finished run's, so it was not uploaded to wandb.", path)
                 return
             time.sleep(0.2)
-        if is_url(path):
-            (local := self._directory.localdir / "finished.tar").write_bytes(path.read_bytes())
+        local = self._directory.localdir / "finished.tar"
+        if FROM_ENVIRONMENT in self._flags or without_secrets(self._flags) != self._flags:
+            _copy_without_secrets(path, local)
+            path = local
+        elif is_url(path):
+            local.write_bytes(path.read_bytes())
             path = local
         relay.send("upload", path=str(path))
 
@@ -138,10 +147,10 @@ class Trackers(Sink):
             "id": xxhash.xxh3_64_hexdigest(ascii(identity).encode()),
             "entity": config.entity,
             "project": config.project,
-            "group": config.group,
-            "name": name,
+            "group": _short(config.group),
+            "name": _short(name),
             "job_type": destination.scope,
-            "config": self._flags,
+            "config": without_secrets(self._flags),
             "dir": str(self._directory.localdir),
         }
 
@@ -172,10 +181,23 @@ def _numbers(row: Row, prefixes: tuple[str, ...]) -> dict[str, float]:
     return {key: value for key, value in chosen if value is not None and math.isfinite(value)}
 
 
-def _steps_in(checkpoint: Path) -> int:
-    from elasticrl.checkpoint.format import progress_of, read_checkpoint
+def _short(name: str) -> str:
+    if len(data := name.encode(errors="replace")) <= MOST_NAME_LENGTH:
+        return name
+    return (
+        f"{data[: MOST_NAME_LENGTH - 17].decode(errors='ignore')}-{xxhash.xxh3_64_hexdigest(data)}"
+    )
 
+
+def _copy_without_secrets(checkpoint: Path, target: Path) -> None:
+    saved = read_file(checkpoint)
+    public = contents(saved["learner_state"], without_secrets(saved["flags"]), sealed=False)
+    with target.open("wb") as file:
+        file.writelines(serialised(public).pieces())
+
+
+def _steps_in(checkpoint: Path) -> int:
     try:
-        return progress_of(read_checkpoint(checkpoint, header_only=True)).steps
+        return progress_of(header).steps if (header := read_header(checkpoint)) else 0
     except (RunError, OSError):
         return 0

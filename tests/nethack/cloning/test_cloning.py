@@ -8,11 +8,11 @@ import pytest
 import torch
 import yaml
 
-from elasticrl.checkpoint.format import read_checkpoint
 from elasticrl.config import load_config
 from elasticrl.errors import UserError
 from elasticrl.nethack.cloning import losses
 from elasticrl.nethack.models import MODELS
+from elasticrl.run.folder import read_checkpoint
 from elasticrl.saved import load_agent
 from elasticrl.training.assembly import assemble
 from tests.integration.lab import assert_agreement

@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from elasticrl.checkpoint.retrying import patiently
 from elasticrl.errors import StorageError, UserError
-from elasticrl.files import Spool, entries, is_url
+from elasticrl.files import Spool, entries, is_url, remove, rename
+from elasticrl.run.retrying import patiently, s3_code
 
 MOST_ATTEMPTS = 8
 
@@ -35,7 +35,7 @@ def write_fenced(
         way, path, spool, is_superseded, abandoned or threading.Event(), uuid.uuid4().hex
     )
     for number in range(MOST_ATTEMPTS):
-        if (is_written := patiently(attempt, f"write {path}")) is not None:
+        if (is_written := patiently(attempt, "write", path)) is not None:
             return is_written
         # Two live writers may have spoiled each other's attempts: let one of them get ahead.
         time.sleep(random.SystemRandom().uniform(0, 0.05 * 2**number))
@@ -53,7 +53,7 @@ def require_conditional_writes(folder: Path) -> None:
             probe, b"!", IfMatch=f'"{0:032}"'
         )
     finally:
-        probe.unlink(missing_ok=True)
+        remove(probe)
     if not obeys:
         raise UserError(
             f"The store of {folder} passes over If-Match and If-None-Match, so a stale peer could "
@@ -81,20 +81,18 @@ def _by_renaming(
             return False
         for other in entries(path.parent):
             if other.name.startswith(f"{path.name}.tmp.") and other.name != temporary.name:
-                other.unlink(missing_ok=True)
+                remove(other)
         if is_superseded():
             return False
-        if is_url(path):
-            temporary.rename(path)
-        else:
-            temporary.replace(path)
+        rename(temporary, path)
+        if not is_url(path):
             _sync_folder(path.parent)
         return True
     except FileNotFoundError:
         return False if is_superseded() else None
     finally:
         with contextlib.suppress(OSError):
-            temporary.unlink()
+            remove(temporary)
 
 
 def _by_condition(
@@ -120,8 +118,7 @@ def _put(path: Any, body: bytes, **options: Any) -> bool:
     try:
         path.fs.call_s3("put_object", Bucket=bucket, Key=key, Body=body, **options)
     except OSError as error:
-        code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
-        if code in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
+        if s3_code(error) in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
             return False
         raise
     return True

@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from elasticrl import __version__
 from elasticrl.errors import DamagedCheckpoint, UserError
 from elasticrl.files import CHECKPOINT
@@ -27,6 +25,7 @@ def write_exported(
 ) -> dict[str, Any]:
     """`about` has the `flags` and the `progress`, at least. Returns the whole description."""
     import safetensors.torch
+    from torch import Tensor
 
     tensors = {}
     for name, value in weights.items():
@@ -67,8 +66,8 @@ def exported_folder(path: Path) -> Path | None:
     return path if has_export and not (path / CHECKPOINT).exists() else None
 
 
-def read_exported(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A `learner_state` with no optimizer, and the flags."""
+def read_exported(folder: Path) -> dict[str, Any]:
+    """As a checkpoint, with no optimizer."""
     import safetensors.torch
 
     described = _read_description(folder / EXPORTED_CONFIG)
@@ -85,12 +84,12 @@ def read_exported(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise DamagedCheckpoint(f"{folder / EXPORTED_WEIGHTS} is damaged ({error}).") from error
     if withheld := described.get("withheld"):
         log.warning(
-            "%s was exported without %s, which pointed into its author's machine. Set your own "
-            "if the environment needs it.",
+            "%s was exported without %s, as secret or pointing into its author's machine. Set "
+            "your own if the environment needs it.",
             *(folder, ", ".join(map(str, withheld))),
         )
     state = {"model": weights, "progress": described["progress"]}
-    return state, described["flags"]
+    return {"learner_state": state, "flags": described["flags"], "seal": described.get("seal")}
 
 
 def _read_description(path: Path) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from elasticrl.checkpoint.retrying import may_pass, patiently
-from elasticrl.files import entries, is_url, replacing
+from elasticrl.files import entries, is_url, remove, replacing
+from elasticrl.run.retrying import may_pass, patiently
 
 #: Seconds between renewals, in a folder and in an object store.
 RENEWAL, RENEWAL_BY_URL = 1.5, 5.0
@@ -33,7 +33,7 @@ class Lease:
         """`label` begins its file's name, where `labels` shows it to others without a read."""
         #: Called on that thread when the file has been deleted, and made again.
         self.on_loss: Callable[[], None] = lambda: None
-        #: Of all leases in the folder, at the last renewal.
+        #: Of the other leases in the folder, at the last renewal.
         self.labels: set[str] = set()
         self._folder = folder
         self._file = folder / f"{label}.{uuid.uuid4().hex}.json"
@@ -42,6 +42,7 @@ class Lease:
             "machine": _machine(),
             "pid": os.getpid(),
             "since": time.time(),
+            "folder": _place(folder),
         }
         self._terms["born"] = _birth(os.getpid())
         self._writing, self._closing = threading.Lock(), threading.Event()
@@ -56,7 +57,7 @@ class Lease:
 
     def amend(self, **terms: Any) -> None:
         self._terms = self._terms | terms
-        patiently(self._write, f"write to {self._folder.parent}")
+        patiently(self._write, "write to", self._folder.parent)
 
     def note(self, **terms: Any) -> None:
         """`amend`, without waiting for the storage."""
@@ -65,38 +66,46 @@ class Lease:
 
     def others(self) -> dict[Path, Terms]:
         """Alive or not."""
-        files = patiently(lambda: entries(self._folder), f"list {self._folder}")
-        read = {f: _read(f) for f in files if f.suffix == ".json" and f.name != self._file.name}
-        return {file: terms for file, terms in read.items() if terms}
+        return {
+            f: each for f, each in read_leases(self._folder).items() if f.name != self._file.name
+        }
 
     def living(self, leases: dict[Path, Terms]) -> dict[Path, Terms]:
         """Those of them whose holders are alive. The files of the dead are removed."""
-        doubtful = {file: terms for file, terms in leases.items() if _is_alive(terms) is None}
-        alive = {file: terms for file, terms in leases.items() if _is_alive(terms)}
+        verdicts = {file: _is_alive(file, terms) for file, terms in leases.items()}
+        alive = {file: terms for file, terms in leases.items() if verdicts[file]}
+        alive |= self.renewing({f: each for f, each in leases.items() if verdicts[f] is None})
+        for file in leases.keys() - alive.keys():
+            with _whatever_the_storage_does():
+                remove(file)
+        return alive
+
+    def renewing(self, leases: dict[Path, Terms]) -> dict[Path, Terms]:
+        """Those of them that are renewed while this waits."""
+        doubtful = dict(leases)
+        renewed: dict[Path, Terms] = {}
         deadline = time.monotonic() + MISSED_RENEWALS * self._renewal
         while doubtful and time.monotonic() < deadline:
             time.sleep(0.25)
             for file, before in list(doubtful.items()):
                 if (now := _read(file)) != before:
                     del doubtful[file]
-                    alive |= {file: now} if now else {}
-        for file in leases.keys() - alive.keys():
-            with _whatever_the_storage_does():
-                file.unlink()
-        return alive
+                    renewed |= {file: now} if now else {}
+        return renewed
 
-    @staticmethod
-    def seeming_alive(leases: dict[Path, Terms]) -> list[Terms]:
-        """Without waiting to be sure."""
-        recent = (each for each in leases.values() if time.time() - each["renewed"] < 10)
-        return [each for each in recent if _is_alive(each) is not False]
+    def remove_copies(self) -> None:
+        """Of leases that came along when a live folder was copied or moved."""
+        self.living({f: each for f, each in self.others().items() if not _is_in_place(f, each)})
+
+    def shares_machine_with(self, other: Terms) -> bool:
+        return bool(other["machine"] == self._terms["machine"])
 
     def close(self) -> None:
         self._closing.set()
         self._wake.set()
         self._thread.join(self._renewal)
         with _whatever_the_storage_does():
-            self._file.unlink()
+            remove(self._file)
 
     def _write(self) -> None:
         with self._writing:
@@ -109,7 +118,7 @@ class Lease:
         while True:
             with _whatever_the_storage_does():
                 names = [file.name for file in entries(self._folder)]
-                self.labels = {name.partition(".")[0] for name in names}
+                self.labels = {name.partition(".")[0] for name in names if name != self._file.name}
                 self._write()
                 if self._file.name not in names:
                     self.on_loss()
@@ -117,6 +126,17 @@ class Lease:
             self._wake.clear()
             if self._closing.is_set():
                 return
+
+
+def read_leases(folder: Path) -> dict[Path, Terms]:
+    files = patiently(lambda: entries(folder), "list", folder)
+    return {file: terms for file in files if file.suffix == ".json" and (terms := _read(file))}
+
+
+def seeming_alive(leases: dict[Path, Terms]) -> list[Terms]:
+    """Without waiting to be sure."""
+    recent = ((f, each) for f, each in leases.items() if time.time() - each["renewed"] < 10)
+    return [each for file, each in recent if _is_alive(file, each) is not False]
 
 
 @contextlib.contextmanager
@@ -130,16 +150,25 @@ def _whatever_the_storage_does() -> Iterator[None]:
 
 def _read(file: Path) -> Terms | None:
     try:
-        return dict(json.loads(patiently(file.read_bytes, f"read {file}")))
+        return dict(json.loads(patiently(file.read_bytes, "read", file)))
     except (FileNotFoundError, ValueError, TypeError):
         return None
 
 
-def _is_alive(terms: Terms) -> bool | None:
+def _is_alive(file: Path, terms: Terms) -> bool | None:
     """None if only time can tell."""
     if terms["machine"] == _machine():
-        return _birth(terms["pid"]) == terms["born"]
+        return _birth(terms["pid"]) == terms["born"] and (_is_in_place(file, terms) or None)
     return False if time.time() - terms["renewed"] > CERTAINLY_DEAD else None
+
+
+def _is_in_place(file: Path, terms: Terms) -> bool:
+    """False for a copy, but also where its holder has the folder mounted elsewhere."""
+    return terms.get("folder") in (None, _place(file.parent))
+
+
+def _place(folder: Path) -> str:
+    return str(folder) if is_url(folder) else os.path.realpath(folder)
 
 
 def _machine() -> str:

@@ -2,32 +2,35 @@
 
 import dataclasses
 import io
-import os
 import pickle
+import time
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
-import torch
 import xxhash
-from torch import Tensor, nn
 
-from elasticrl.checkpoint.exported import exported_folder, read_exported
-from elasticrl.checkpoint.retrying import patiently
 from elasticrl.cluster.progress import Progress
 from elasticrl.errors import DamagedCheckpoint, MissingCheckpoint, UserError, cause_of
-from elasticrl.files import CHECKPOINT, Spool, as_path, is_url
+from elasticrl.files import Spool, is_url
 from elasticrl.nest import leaves
+from elasticrl.run.exported import exported_folder, read_exported
+from elasticrl.run.header import without_tensors
+from elasticrl.run.retrying import patiently
+from elasticrl.run.seal import seal_of
+
+if TYPE_CHECKING:  # tables and figures read headers, and never load torch
+    from torch import Tensor, nn
 
 T = TypeVar("T")
 
 FORMAT = 1
 _BLOCK_BYTES = 4 << 20
 Checkpoint = dict[str, Any]
-_MAPPINGS = ("model", "optimizer", "progress", "global_stats", "addons")
+_MAPPINGS = ("model", "optimizer", "progress", "global_stats", "addons", "experiment")
 
 
 @dataclasses.dataclass
@@ -42,15 +45,14 @@ class Bookkeeping:
     parent: dict[str, Any] | None = None
 
 
-def read_checkpoint(path: str | os.PathLike[str], *, header_only: bool = False) -> Checkpoint:
-    """`{"format", "learner_state", "flags"}`, from any layout; a run's folder means its newest.
+def read_file(path: Path, *, header_only: bool = False) -> Checkpoint:
+    """`format`, `learner_state`, `flags`, `seal`, `time` and its `path`, from any layout.
 
     An exported folder gives a `learner_state` with no optimizer. With `header_only`, a
     checkpoint file's tensors are neither read nor verified.
     """
-    path = as_path(path)
     try:
-        return patiently(lambda: _read(path, header_only), f"read {path}")
+        return patiently(lambda: _read(path, header_only), "read", path)
     except OSError as error:
         kind = UserError if isinstance(error, PermissionError) else MissingCheckpoint
         cause = "No such file" if isinstance(error, FileNotFoundError) else cause_of(error)
@@ -91,9 +93,7 @@ class _Watched(io.RawIOBase):
 
 def _read(path: Path, header_only: bool) -> Checkpoint:
     if folder := exported_folder(path):
-        return _in_current_layout(contents(*read_exported(folder)), folder)
-    if path.is_dir():
-        path /= CHECKPOINT
+        return _in_current_layout({"format": FORMAT} | read_exported(folder), folder)
     # One descriptor for both reads, as the leader may replace the file at any time.
     with path.open("rb", **{"block_size": _BLOCK_BYTES} if is_url(path) else {}) as file:  # type: ignore[call-overload]
         watched = _Watched(file)
@@ -106,9 +106,14 @@ def _read(path: Path, header_only: bool) -> Checkpoint:
 
 def _parsed(file: Any, path: Path, header_only: bool) -> Any:
     try:
-        _verify(zipfile.ZipFile(file), header_only)
+        archive = zipfile.ZipFile(file)
+        if header_only:
+            return without_tensors(archive)
+        import torch
+
+        _verify(archive)
         file.seek(0)
-        return torch.load(file, "meta" if header_only else "cpu", weights_only=True)
+        return torch.load(file, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise DamagedCheckpoint(
             f"{path} is damaged, or holds objects other than tensors and plain data, "
@@ -119,13 +124,12 @@ def _parsed(file: Any, path: Path, header_only: bool) -> Any:
         raise DamagedCheckpoint(f"{path} is damaged or not a checkpoint ({cause}).") from error
 
 
-def _verify(archive: zipfile.ZipFile, header_only: bool) -> None:
+def _verify(archive: zipfile.ZipFile) -> None:
     """torch never looks at the checksums, but reading a part through zipfile does."""
     for part in archive.infolist():
-        if part.filename.endswith(".pkl") or not header_only:
-            with archive.open(part) as stream:
-                while stream.read(_BLOCK_BYTES):
-                    pass
+        with archive.open(part) as stream:
+            while stream.read(_BLOCK_BYTES):
+                pass
 
 
 def _in_current_layout(loaded: Any, path: Path) -> Checkpoint:
@@ -142,7 +146,8 @@ def _in_current_layout(loaded: Any, path: Path) -> Checkpoint:
     if not isinstance(state, dict) or "model" not in state or "flags" not in loaded:
         raise DamagedCheckpoint(f"{path} is not a checkpoint: it lacks a model or its flags.")
     _check_parts(state, loaded["flags"], path)
-    return {"format": version, "learner_state": state, "flags": loaded["flags"]}
+    about = {key: loaded.get(key) for key in ("flags", "seal", "time")}
+    return {"format": version, "learner_state": state, **about, "path": path}
 
 
 def _check_parts(state: dict[str, Any], flags: Any, path: Path) -> None:
@@ -169,14 +174,20 @@ def _check_parts(state: dict[str, Any], flags: Any, path: Path) -> None:
             raise DamagedCheckpoint(f"{path} is damaged: its progress has {key}={value!r:.40}.")
 
 
-def contents(learner_state: dict[str, Any], flags: dict[str, Any]) -> Checkpoint:
-    return {"format": FORMAT, "learner_state": learner_state, "flags": flags}
+def contents(
+    learner_state: dict[str, Any], flags: dict[str, Any], *, sealed: bool = True
+) -> Checkpoint:
+    """`sealed` vouches for all code that `flags` name."""
+    about = {"flags": flags, "seal": seal_of(flags) if sealed else None, "time": time.time()}
+    return {"format": FORMAT, "learner_state": learner_state, **about}
 
 
 def serialised(checkpoint: Checkpoint) -> Spool:
     """A copy that later updates leave alone, and that another thread can write out."""
+    import torch
+
     size = sum(getattr(leaf, "nbytes", 0) for leaf in leaves(checkpoint["learner_state"]))
-    return Spool.of(partial(torch.save, checkpoint), size)
+    return Spool.of(partial(torch.save, {k: v for k, v in checkpoint.items() if k != "path"}), size)
 
 
 def progress_of(checkpoint: Checkpoint) -> Progress:
@@ -197,20 +208,16 @@ def position(checkpoint: Checkpoint) -> tuple[int, int]:
     return progress.steps, progress.version
 
 
-def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """A checkpoint's state dict and the settings that it was trained with."""
-    checkpoint = read_checkpoint(path)
-    return checkpoint["learner_state"]["model"], checkpoint["flags"]
-
-
-def misfit(model: nn.Module, weights: Mapping[str, Tensor]) -> str | None:
+def misfit(model: "nn.Module", weights: Mapping[str, "Tensor"]) -> str | None:
     """Why `weights` are not this model's, in a few words; None if they are."""
+    import torch
+
     own = model.state_dict()
     for name, tensor in weights.items():
         if name not in own:
             return f"the model has no '{name}'"
-        if not isinstance(tensor, Tensor):
-            if isinstance(own[name], Tensor):
+        if not torch.is_tensor(tensor):
+            if torch.is_tensor(own[name]):
                 return f"'{name}' is no tensor there"
         elif own[name].shape != tensor.shape:
             return f"'{name}' is {list(tensor.shape)} there and {list(own[name].shape)} here"
