@@ -97,7 +97,7 @@ def family_of(config: Config) -> Family:
 
 def single_tasks(config: Config) -> dict[str, Config]:
     """The settings of each of `tasks` alone, by its label."""
-    listed = listed_tasks(config, config.env)
+    listed = listed_tasks(config.tasks or [], config.env, config.to_flags()["tasks"])
     return {label: config.changed(env=env, tasks=None) for label, env in listed.items()}
 
 

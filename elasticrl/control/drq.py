@@ -1,5 +1,6 @@
 """DrQ-v2 in the peer loop: each peer learns from its own replay, at the group's pace."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from elasticrl.errors import UserError
 from elasticrl.files import on_disk
 from elasticrl.machine import gibibytes, memory_limit
 from elasticrl.nest import map_leaves
+from elasticrl.privacy import disguised
 from elasticrl.stats import Statistics
 
 log = logging.getLogger(__name__)
@@ -71,10 +73,8 @@ class Drq(Algorithm):
         if interval := config.replay_save_interval:
             root = on_disk(config.savedir) / storage.FOLDER
             # So that no other environment's replay is taken up.
-            source = {"name": config.env.name, "kwargs": config.env.kwargs, "tasks": config.tasks}
-            if config.env.wrappers:
-                source["wrappers"] = config.env.wrappers
-            self._store = storage.ReplayStore(self._replay, root, source, interval)
+            sources = map(_source, (disguised(config.to_flags()), dataclasses.asdict(config)))
+            self._store = storage.ReplayStore(self._replay, root, list(sources), interval)
         shape, dtype = model.layout["prev_action"]
         self._last_actions = np.zeros((parts.num_envs, *shape), dtype)
         self._uncounted_steps = 0
@@ -175,3 +175,9 @@ def _capacity(config: ControlConfig, model: DrqModel, num_envs: int) -> int:
             "replay_memory, or lower replay_warmup."
         )
     return capacity
+
+
+def _source(flags: dict[str, Any]) -> dict[str, Any]:
+    env = flags["env"]
+    wrappers = {"wrappers": env["wrappers"]} if env["wrappers"] else {}
+    return {"name": env["name"], "kwargs": env["kwargs"], "tasks": flags["tasks"], **wrappers}

@@ -34,11 +34,15 @@ class SegmentFile(NamedTuple):
 
 
 class ReplayStore:
-    def __init__(self, replay: Replay, root: Path, source: dict[str, Any], interval: float) -> None:
-        """`source` says what the frames show. Only a folder that says the same is taken up."""
+    def __init__(
+        self, replay: Replay, root: Path, sources: list[dict[str, Any]], interval: float
+    ) -> None:
+        """`sources` are ways to say what the frames show. The first is the one that is written."""
         self._replay = replay
         self._root = root
-        self._description = json.loads(json.dumps(describe(replay.layout) | {"source": source}))
+        self._descriptions = json.loads(
+            json.dumps([describe(replay.layout) | {"source": each} for each in sources])
+        )
         self._interval = interval
         self._frames_in_a_file = max(1, LARGEST_FILE_BYTES // frame_bytes(replay.layout))
         self._claim: Claim | None = None
@@ -48,7 +52,7 @@ class ReplayStore:
     def take_up(self) -> None:
         """Fill the replay from the fullest folder that has no live owner, if there is one."""
         folders = stored_folders(self._root)
-        fitting = [each for each in folders if description_of(each) == self._description]
+        fitting = [each for each in folders if description_of(each) in self._descriptions]
         if len(fitting) < len(folders):
             log.warning(
                 "Left alone %d replay(s) in %s, which are of other environments or another format.",
@@ -107,7 +111,7 @@ class ReplayStore:
         folder = self._claim.folder
         if not (folder / DESCRIPTION).exists():
             with replacing(folder / DESCRIPTION) as draft:
-                draft.write(json.dumps(self._description, indent=1).encode() + b"\n")
+                draft.write(json.dumps(self._descriptions[0], indent=1).encode() + b"\n")
         for file in segment_files(folder):
             if file.stop <= replay.end - replay.capacity:
                 file.path.unlink(missing_ok=True)

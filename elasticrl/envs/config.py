@@ -90,15 +90,16 @@ def task_names(tasks: Any) -> list[Any]:
     return [entry.get("name") for entry in entries if isinstance(entry, dict)]
 
 
-def listed_tasks(config: TaskListConfig, env: EnvConfig) -> dict[str, EnvConfig]:
-    """Each task's own `env` settings, by its label."""
+def listed_tasks(tasks: list[Any], env: EnvConfig, stored: Any) -> dict[str, EnvConfig]:
+    """Each task's own `env` settings, by its label, which is made from `tasks` as it is `stored`."""
     found = {}
-    for task in config.tasks or ():
-        entry = as_mapping(task)
-        kwargs = entry.get("kwargs", {})
-        public = {key: value for key, value in kwargs.items() if not holds_secret(key, value)}
-        words = [entry.get("name", ""), *(f"{key}={value}" for key, value in public.items())]
-        label = str(entry.get("label") or ",".join(filter(None, words)) or env.name)
+    for task, shown in zip(tasks, stored if isinstance(stored, list) else tasks, strict=True):
+        entry, shown = as_mapping(task), as_mapping(shown)
+        kwargs, written = entry.get("kwargs", {}), shown.get("kwargs", {})
+        pairs = written.items() if isinstance(written, dict) else [("kwargs", written)]
+        words = [f"{key}={value}" for key, value in pairs if not holds_secret(key, value)]
+        label = ",".join(filter(None, [shown.get("name"), *words]))
+        label = str(shown.get("label") or label or env.name)
         if label in found:
             raise UserError(f"Two tasks are called '{label}'. Give each its own label.")
         found[label] = replace(env, name=entry.get("name", env.name), kwargs=env.kwargs | kwargs)

@@ -95,7 +95,7 @@ class Lease:
 
     def remove_copies(self) -> None:
         """Of leases that came along when a live folder was copied or moved."""
-        self.living({f: each for f, each in self.others().items() if not _is_in_place(f, each)})
+        self.living({f: each for f, each in self.others().items() if not is_in_place(f, each)})
 
     def shares_machine_with(self, other: Terms) -> bool:
         return bool(other["machine"] == self._terms["machine"])
@@ -158,11 +158,11 @@ def _read(file: Path) -> Terms | None:
 def _is_alive(file: Path, terms: Terms) -> bool | None:
     """None if only time can tell."""
     if terms["machine"] == _machine():
-        return _birth(terms["pid"]) == terms["born"] and (_is_in_place(file, terms) or None)
+        return _birth(terms["pid"]) == terms["born"] and (is_in_place(file, terms) or None)
     return False if time.time() - terms["renewed"] > CERTAINLY_DEAD else None
 
 
-def _is_in_place(file: Path, terms: Terms) -> bool:
+def is_in_place(file: Path, terms: Terms) -> bool:
     """False for a copy, but also where its holder has the folder mounted elsewhere."""
     return terms.get("folder") in (None, _place(file.parent))
 

@@ -12,7 +12,7 @@ import xxhash
 from elasticrl.errors import UserError, unwritable_savedir
 from elasticrl.files import is_url
 from elasticrl.run.fencing import require_conditional_writes
-from elasticrl.run.leases import Lease, Terms, read_leases, seeming_alive
+from elasticrl.run.leases import Lease, Terms, is_in_place, read_leases, seeming_alive
 from elasticrl.run.retrying import patiently
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,8 @@ class Tenancy:
 
 
 def has_live_peer(savedir: Path) -> bool:
-    return bool(seeming_alive(read_leases(savedir / LEASES)))
+    leases = read_leases(savedir / LEASES).items()
+    return bool(seeming_alive({file: each for file, each in leases if is_in_place(file, each)}))
 
 
 def _label(peer: str) -> str:

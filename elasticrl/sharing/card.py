@@ -5,9 +5,8 @@ from typing import Any
 
 import yaml
 
-from elasticrl.catalog import family_of
+from elasticrl.catalog import family_of, single_tasks
 from elasticrl.config import Config
-from elasticrl.envs.config import listed_tasks
 from elasticrl.reporting.text import printable
 
 
@@ -86,7 +85,7 @@ def _usage(config: Config, described: dict[str, Any]) -> list[str]:
         _fenced(f"elasticrl eval . {options}", "sh"),
         _fenced('import elasticrl\n\nmodel = elasticrl.load_model(".")', "python"),
     ]
-    listed = listed_tasks(config, config.env).values() if config.tasks else [config.env]
+    listed = [each.env for each in single_tasks(config).values()] or [config.env]
     names = (config.model, config.algorithm, *config.addons, *(env.name for env in listed))
     if modules := dict.fromkeys(name.rpartition(":")[0] for name in names if ":" in name):
         parts.append(f"Loading imports {' and '.join(map(_code, modules))}, which you must have.")

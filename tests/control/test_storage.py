@@ -22,7 +22,7 @@ claim = Claim(Path(sys.argv[1])); print(flush=True); sys.stdin.read()
 
 def opened(root, capacity=100, name="task"):
     replay = Replay(LAYOUT, capacity, 1)
-    store = storage.ReplayStore(replay, root, {"name": name}, interval=1e9)
+    store = storage.ReplayStore(replay, root, [{"name": name}], interval=1e9)
     store.take_up()
     return replay, store
 

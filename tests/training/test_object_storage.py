@@ -3,13 +3,14 @@
 import shutil
 import signal
 import threading
+import time
 import uuid
 
 import pytest
 
 import elasticrl
 from elasticrl.cli import main
-from elasticrl.errors import UserError
+from elasticrl.errors import StorageError, UserError
 from elasticrl.files import as_path
 from elasticrl.reporting.sink import STEPS
 from elasticrl.run.fencing import write_fenced
@@ -117,6 +118,55 @@ def test_stores_that_will_not_do_are_refused(s3, proxy):
     proxy.passes_over_conditions = True
     with pytest.raises(UserError, match="passes over If-Match"):
         elasticrl.train("debug", savedir=str(s3))
+
+
+@pytest.mark.slow
+def test_a_store_that_is_down_at_the_end_loses_nothing(s3, proxy, monkeypatch):
+    def go_down(row):
+        if row[STEPS] == 320:
+            proxy.target = "", ""
+            proxy.faults.extend(["drop"] * 10**5)
+
+    settings = {"savedir": str(s3), "total_steps": 640, "log_interval_steps": 320}
+    monkeypatch.setattr("elasticrl.run.retrying.PATIENCE", 1)
+    with pytest.raises(StorageError, match="All 640 steps are in"):
+        elasticrl.train("debug", callback=go_down, **settings)
+    proxy.faults.clear()
+    assert not elasticrl.train("debug", callback=pytest.fail, **settings).changes
+    assert progress_of(read_checkpoint(s3)).steps == 640
+
+
+@pytest.mark.slow
+def test_credentials_that_cannot_be_refreshed_for_a_while(s3, monkeypatch):
+    from aiobotocore.credentials import AioCredentials
+    from botocore.exceptions import CredentialRetrievalError
+
+    frozen, back_at, failures = AioCredentials.get_frozen_credentials, [0], []
+
+    async def refreshed(credentials):
+        if time.monotonic() < back_at[0]:
+            failures.append(CredentialRetrievalError(provider="a process", error_msg="it is away"))
+            raise failures[-1]
+        return await frozen(credentials)
+
+    monkeypatch.setattr(AioCredentials, "get_frozen_credentials", refreshed)
+    elasticrl.train(
+        "debug",
+        savedir=str(s3),
+        total_steps=320,
+        callback=lambda _: back_at.insert(0, time.monotonic() + 2),
+        log_interval=1000,
+    )
+    assert failures and progress_of(read_checkpoint(s3)).steps == 320
+
+
+def test_names_with_brackets_are_no_patterns(folder):
+    grid = "train -cn debug total_steps=96 checkpoint_interval=1e-9 checkpoint_history_keep=1"
+    for name in ("addons=[rnd]", "addons=r"):
+        settings = "checkpoint_history_interval=1e-9", f"savedir='{folder}/{name}'"
+        assert main([*grid.split(), *settings]) == 0
+        assert len([each for each in (folder / name).iterdir() if "_v" in each.name]) == 1
+    assert [row["runs"] for row in elasticrl.load_runs(str(folder)).table("total_loss")] == [2]
 
 
 @pytest.mark.slow
