@@ -91,7 +91,7 @@ def task_names(tasks: Any) -> list[Any]:
 
 
 def listed_tasks(tasks: list[Any], env: EnvConfig, stored: Any) -> dict[str, EnvConfig]:
-    """Each task's own `env` settings, by its label, which is made from `tasks` as it is `stored`."""
+    """Each task's own `env` settings, by its label, which is made of what is `stored`."""
     found = {}
     for task, shown in zip(tasks, stored if isinstance(stored, list) else tasks, strict=True):
         entry, shown = as_mapping(task), as_mapping(shown)

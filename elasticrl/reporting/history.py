@@ -90,7 +90,11 @@ class Curves:
 
     def series(self, key: str) -> Series:
         if key == EVALUATED and self.evaluations:
-            steps, scores = np.array([(e["steps"], e["mean_return"]) for e in self.evaluations]).T
+            # Before `evaluations.jsonl`, a score was logged in the row after its evaluation.
+            logged = np.stack([self.steps, self.column(key)], 1)
+            logged = logged[~np.isnan(logged[:, 1]) & (self.steps < self.evaluations[0]["steps"])]
+            recorded = [(each["steps"], each["mean_return"]) for each in self.evaluations]
+            steps, scores = np.concatenate([logged, recorded]).T
             return Series(steps, np.interp(steps, self.steps, self.times), scores)
         return Series(self.steps, self.times, self.column(key))
 
@@ -156,7 +160,8 @@ def _with_evaluations(rows: Iterator[Row], curves: Curves) -> Iterator[Row]:
         for steps, time, score in zip(*curves.series(EVALUATED), strict=True)
     ][::-1]
     for row in itertools.chain(rows, [{STEPS: math.inf}]):
-        row.pop(EVALUATED, None)  # the first release logged it when the evaluation ended
+        if row[STEPS] >= curves.evaluations[0]["steps"]:
+            row.pop(EVALUATED, None)
         while waiting and waiting[-1][STEPS] < row[STEPS]:
             yield waiting.pop()
         if row[STEPS] < math.inf:
