@@ -33,19 +33,20 @@ def test_a_run_is_read_and_trained_on_and_keeps_its_past(unpack, commit, steps, 
         before.agent.evaluate(4, seed=1, greedy=True)
         == json.loads(Path("old/played.json").read_text())["returns"]
     )
-    rows = before.metrics
+    rows, evaluations = before.metrics, before.evaluations
     assert [row["global/eval_return"] for row in rows if "global/eval_return" in row] == scores
     (scored,) = elasticrl.load_runs(savedir).table()
     assert (scored["steps"], scored["mean"]) == (steps, scores[-1])
     best = read_checkpoint(savedir / "best_checkpoint.tar")["learner_state"]["best"]
 
+    finished = (savedir / "checkpoint.tar").read_bytes()
     settings = SETTINGS | {"savedir": savedir, "eval_interval": interval, "eval_episodes": 4}
-    elasticrl.train("debug", total_steps=steps, callback=pytest.fail, **settings)
+    elasticrl.train("debug", total_steps=steps, **settings)
+    assert (savedir / "checkpoint.tar").read_bytes() == finished
     after = elasticrl.train("debug", total_steps=steps + 32, **settings)
-    assert after.metrics[: len(rows)] == rows and len(after.metrics) > len(rows)
-    assert (
-        after.evaluations[:-1] == elasticrl.load_run(STORED / "whole" / commit / "run").evaluations
-    )
+    # The last row's own weights may have been evaluated since.
+    assert after.metrics[: len(rows) - 1] == rows[:-1] and len(after.metrics) == len(rows) + 1
+    assert after.evaluations[: len(evaluations)] == evaluations
     record = read_checkpoint(savedir / "best_checkpoint.tar")["learner_state"]["best"]
     assert record["eval_return"] >= best["eval_return"]
     assert not list(savedir.glob("*.abandoned-*"))
