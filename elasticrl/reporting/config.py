@@ -13,7 +13,7 @@ class ReportingConfig:
 
     #: With `entity` and `group`, names the run. Peers that share the three train together.
     project: str = "elasticrl"
-    #: The run's own name. It defaults to the config's name.
+    #: The run's own name. It defaults to the config's name, or with none to the environment's.
     group: str = "nethack"
     #: The wandb user or team.
     entity: str | None = None
