@@ -92,7 +92,7 @@ def _usage(config: Config, described: dict[str, Any]) -> list[str]:
     if withheld := described["withheld"]:
         parts.append(
             f"The score was measured with {', '.join(map(_code, withheld))}, left out here as "
-            "secret or pointing into the author's machine. Give your own as `key=value`."
+            "private or pointing into the author's machine. Give your own as `key=value`."
         )
     return parts
 
