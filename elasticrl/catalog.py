@@ -10,14 +10,14 @@ from torch import nn
 
 from elasticrl import registry
 from elasticrl.config import Config
+from elasticrl.envs.adapters.task_list import TaskList
+from elasticrl.envs.adapters.vectors import OneSlot
+from elasticrl.envs.adapters.wrappers import Wrapper, find_wrapper, wrapped
 from elasticrl.envs.config import listed_tasks
 from elasticrl.envs.factory import find_spec, parameters_of, probe
 from elasticrl.envs.family import Callables, Family, GymnasiumIds
-from elasticrl.envs.masks import observed
-from elasticrl.envs.observations import Leaf
-from elasticrl.envs.task_list import TaskList
-from elasticrl.envs.vectors import OneSlot
-from elasticrl.envs.wrappers import Wrapper, find_wrapper, wrapped
+from elasticrl.envs.spaces.masks import observed
+from elasticrl.envs.spaces.observations import Leaf
 from elasticrl.errors import UserError, suggestion
 from elasticrl.models.contract import Model
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 
-from elasticrl.envs.actions import is_floating, row_decoder
-from elasticrl.envs.masks import MASK_KEY, flat_mask, has_mask
-from elasticrl.envs.observations import Leaf
+from elasticrl.envs.spaces.actions import is_floating, row_decoder
+from elasticrl.envs.spaces.masks import MASK_KEY, flat_mask, has_mask
+from elasticrl.envs.spaces.observations import Leaf
 from elasticrl.models.runner import Runner
 from elasticrl.models.stepping import Stepper
 

@@ -28,7 +28,7 @@ from elasticrl.reporting.grid import (
 from elasticrl.reporting.history import NoRows, read_history
 from elasticrl.reporting.scores import LAST_SHARE, score_groups
 from elasticrl.reporting.sink import Row, Sink
-from elasticrl.reporting.watchers import Callback, ProgressBar
+from elasticrl.reporting.sinks.watchers import Callback, ProgressBar
 from elasticrl.run.evaluations import read_evaluations
 from elasticrl.run.folder import newest_header, read_checkpoint, saved_identity
 from elasticrl.run.format import Checkpoint, contents

@@ -13,10 +13,10 @@ from elasticrl.config import Config
 from elasticrl.config.references import read_again
 from elasticrl.config.stored import config_of
 from elasticrl.envs import EnvPool
-from elasticrl.envs.retiring import Retiring
+from elasticrl.envs.adapters.retiring import Retiring
 from elasticrl.errors import UserError
-from elasticrl.evaluation import Played, play_episodes
-from elasticrl.machine import available_cores
+from elasticrl.evaluation.episodes import Played, play_episodes
+from elasticrl.hardware.machine import available_cores
 from elasticrl.models.contract import Model
 from elasticrl.models.runner import Runner
 from elasticrl.models.uniform import Uniform

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rivals import contest, install, ours, rehearsal, report
 from rivals.job import Job
-from rivals.workloads import AGENT, FORMER_NAMES, OURS, RIVALS, USUAL, WORKLOADS
+from rivals.workloads import AGENT, OURS, RIVALS, USUAL, WORKLOADS
 
 from elasticrl.cli import exit_status_of
 from elasticrl.errors import UserError
@@ -28,14 +28,10 @@ def job_change(text: str) -> tuple[str, object]:
     return key, json.loads(value)
 
 
-def workload_name(text: str) -> str:
-    return FORMER_NAMES.get(text, text)
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add, trainers = parser.add_argument, (OURS, *RIVALS)
-    add("--workloads", nargs="+", choices=WORKLOADS, default=USUAL, type=workload_name)
+    add("--workloads", nargs="+", choices=WORKLOADS, default=USUAL)
     add("--trainers", nargs="+", choices=trainers, default=trainers)
     add("--repeats", type=int, default=3)
     add("--seconds", type=float, help="of each rate's window (default: the workload's own)")

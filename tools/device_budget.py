@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from elasticrl import cli
 from elasticrl.config import load_config
-from elasticrl.models.replaying import Replayer
+from elasticrl.models.graphs import GraphedPolicy
 from elasticrl.signals import StopRequest
 from elasticrl.training import launch
 from elasticrl.training.actor import Actor
@@ -93,7 +93,7 @@ def measure(words: list[str], folder: Path) -> tuple[dict[str, float], dict[str,
 
         return run
 
-    def uncharged(*arguments, check=Replayer._check):
+    def uncharged(*arguments, check=GraphedPolicy._check):
         with mock.patch.object(meter, "account", "other"):
             check(*arguments)
 
@@ -104,7 +104,7 @@ def measure(words: list[str], folder: Path) -> tuple[dict[str, float], dict[str,
         mock.patch.object(Actor, "_step", charged(Actor._step, "act", "act")),
         mock.patch.object(Learner, "contribute", charged(Learner.contribute, "learn", "learn")),
         mock.patch.object(Peer, "_apply_update", charged(Peer._apply_update, "learn", "update")),
-        mock.patch.object(Replayer, "_check", uncharged),
+        mock.patch.object(GraphedPolicy, "_check", uncharged),
         contextlib.redirect_stderr(io.StringIO()) as log,
     ):
         launch.run_peer(config, stop)

@@ -20,9 +20,9 @@ import torch
 from elasticrl.catalog import find_task
 from elasticrl.config import load_config
 from elasticrl.envs import EnvPool
-from elasticrl.machine import available_cores
-from elasticrl.reporting.dashboard.machine import gpu_busy_share
+from elasticrl.hardware.machine import available_cores
 from elasticrl.reporting.sink import STEPS
+from elasticrl.reporting.sinks.dashboard.machine import gpu_busy_share
 from elasticrl.saved import load_agent
 from tests.integration.lab import ROOT, Lab, Peer
 

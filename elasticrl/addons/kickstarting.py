@@ -7,7 +7,7 @@ from gymnasium import spaces
 from elasticrl.addons.config import KickstartingConfig
 from elasticrl.algorithms.addons import Addon
 from elasticrl.config.stored import stored_beside
-from elasticrl.envs.masks import observed
+from elasticrl.envs.spaces.masks import observed
 from elasticrl.errors import UserError
 from elasticrl.models.contract import State, Tensors
 from elasticrl.models.runner import Runner

@@ -11,8 +11,8 @@ from elasticrl.algorithms.optimizers import build_optimizer
 from elasticrl.algorithms.outliers import Outliers
 from elasticrl.algorithms.presence import PRESENT, all_counted, counted, mean, presence
 from elasticrl.algorithms.unrolls import UnrollQueue, Unrolls
-from elasticrl.devices import on_host
 from elasticrl.errors import UserError
+from elasticrl.hardware.devices import on_host
 from elasticrl.models.contract import Tensors
 from elasticrl.models.normalising import normalisers_of
 from elasticrl.stats import LARGEST_REWARD, Statistics

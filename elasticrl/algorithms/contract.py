@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 from elasticrl.algorithms.memory import EnvIndex
-from elasticrl.algorithms.optimizer import ClippedOptimizer
+from elasticrl.algorithms.optimizers.clipped import ClippedOptimizer
 from elasticrl.envs import StepResult
 from elasticrl.models.contract import State, Tensors
 from elasticrl.models.runner import Runner

@@ -23,7 +23,7 @@ from elasticrl.algorithms.contract import Batch, Loss, Parts
 from elasticrl.algorithms.diagnostics import about_ratios, explained_variance
 from elasticrl.algorithms.presence import all_counted, counted, presence
 from elasticrl.algorithms.unrolls import Unrolls
-from elasticrl.devices import indexed
+from elasticrl.hardware.devices import indexed
 from elasticrl.models.contract import Tensors
 from elasticrl.stats import Statistics
 

@@ -13,7 +13,7 @@ from elasticrl import vtrace
 from elasticrl.algorithms.contract import Frame
 from elasticrl.algorithms.presence import PRESENT
 from elasticrl.batcher import Batcher
-from elasticrl.devices import indexed, on_host, upload, upload_all, with_host_copy
+from elasticrl.hardware.devices import indexed, on_host, upload, upload_all, with_host_copy
 from elasticrl.models.contract import State, Tensors
 from elasticrl.nest import map_leaves
 

@@ -8,9 +8,9 @@ import gymnasium
 import numpy as np
 
 from elasticrl.atari.environment import atari_factory
+from elasticrl.envs.adapters.protocols import Step
+from elasticrl.envs.adapters.vectors import OneSlot
 from elasticrl.envs.family import Family
-from elasticrl.envs.protocols import Step
-from elasticrl.envs.vectors import OneSlot
 
 ATARI_FPS = 60
 ATARI_SCREEN = (("img_height", 210), ("img_width", 160), ("grayscale", False), ("stack_num", 1))

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 def _serve(args: argparse.Namespace, stop: StopRequest) -> bool:
     from elasticrl.cluster import Broker
     from elasticrl.reporting.config import ReportingConfig
-    from elasticrl.reporting.text_log import ScreenHandler, logging_to
+    from elasticrl.reporting.sinks.text_log import ScreenHandler, logging_to
     from elasticrl.slurm.records import JobWatch
 
     with contextlib.ExitStack() as stack:

@@ -19,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from elasticrl.commands.doctor import examine
     from elasticrl.reporting.text import printable
-    from elasticrl.training.doctor import examine
 
     status = 0
     for subject, is_well, text in examine(config_from(args)):

@@ -27,9 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from elasticrl.commands.forking import fork
     from elasticrl.reporting.config import ReportingConfig
-    from elasticrl.reporting.text_log import ScreenHandler, logging_to
-    from elasticrl.training.forking import fork
+    from elasticrl.reporting.sinks.text_log import ScreenHandler, logging_to
 
     with logging_to(ScreenHandler(), ReportingConfig.log_fmt):
         file = fork(absolute(args.checkpoint), absolute(args.savedir), args.overrides)

@@ -41,7 +41,7 @@ def add_playing_arguments(parser: argparse.ArgumentParser, **video: Any) -> None
 def ready_to_play() -> Iterator[None]:
     import torch
 
-    from elasticrl.reporting.text_log import ScreenHandler, logging_to
+    from elasticrl.reporting.sinks.text_log import ScreenHandler, logging_to
 
     torch.set_num_threads(1)
     with logging_to(ScreenHandler(), "%(message)s"):
@@ -49,8 +49,8 @@ def ready_to_play() -> Iterator[None]:
 
 
 def measure(agent: "Agent", args: argparse.Namespace) -> dict[str, Any]:
-    from elasticrl.evaluation import summarise
-    from elasticrl.training.gpus import choose_device
+    from elasticrl.evaluation.episodes import summarise
+    from elasticrl.hardware.gpus import choose_device
 
     with _progress("Episodes", args.episodes) as advance:
         played = agent.play(

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
 def _sweep(args: argparse.Namespace, stop: StopRequest | None) -> bool:
     """Without `stop`, nothing is run. Returns whether every trial has ended."""
     import_extra("optuna", "sweep")
-    from elasticrl.reporting.text_log import ScreenHandler, logging_to
+    from elasticrl.reporting.sinks.text_log import ScreenHandler, logging_to
     from elasticrl.sweep.loop import Sweep
     from elasticrl.sweep.plan import read_plan
     from elasticrl.sweep.report import SweepReport

@@ -12,7 +12,7 @@ from elasticrl.cli.pinning import literal, peer_arguments, shared_names
 from elasticrl.cli.settings import config_from
 from elasticrl.errors import UserError, unwritable_savedir
 from elasticrl.files import on_disk
-from elasticrl.machine import memory_limit
+from elasticrl.hardware.machine import memory_limit
 from elasticrl.signals import StopRequest
 from elasticrl.supervisor.child import Child
 from elasticrl.supervisor.shares import Share, allowed_cores, share_out, visible_gpus
@@ -63,7 +63,7 @@ def _supervise(
     args: argparse.Namespace, config: "Config", shares: list[Share], stop: StopRequest
 ) -> bool:
     from elasticrl.config.stored import check_folder, lease_folder
-    from elasticrl.reporting.text_log import ScreenHandler, logging_to
+    from elasticrl.reporting.sinks.text_log import ScreenHandler, logging_to
     from elasticrl.supervisor.loop import Supervisor
 
     check_folder(config)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from elasticrl.devices import upload
+from elasticrl.hardware.devices import upload
 
 
 def random_shift(images: Tensor, most: int, generator: torch.Generator) -> Tensor:

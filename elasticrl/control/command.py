@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from elasticrl.control.trajectories import plot_trajectories
-    from elasticrl.reporting.text_log import ScreenHandler, logging_to
+    from elasticrl.reporting.sinks.text_log import ScreenHandler, logging_to
     from elasticrl.run.folder import read_checkpoint
     from elasticrl.run.format import progress_of
     from elasticrl.saved import agent_of
@@ -96,8 +96,8 @@ def _play_and_adapt(
     from elasticrl.control.model import DrqModel
     from elasticrl.control.mql import Adaptation, read_replays
     from elasticrl.control.trajectories import require_plottable
-    from elasticrl.envs.vectors import OneSlot
-    from elasticrl.training.gpus import choose_device
+    from elasticrl.envs.adapters.vectors import OneSlot
+    from elasticrl.hardware.gpus import choose_device
 
     config, task, model = agent.config, agent.task, agent.model
     if not (args.before_only or (isinstance(model, DrqModel) and config.context_length)):

@@ -17,10 +17,10 @@ from elasticrl.control.config import ControlConfig
 from elasticrl.control.losses import drq_losses
 from elasticrl.control.model import DrqModel
 from elasticrl.control.replay import Replay, Transitions, frame_bytes
-from elasticrl.devices import on_host
 from elasticrl.errors import UserError
 from elasticrl.files import on_disk
-from elasticrl.machine import gibibytes, memory_limit
+from elasticrl.hardware.devices import on_host
+from elasticrl.hardware.machine import gibibytes, memory_limit
 from elasticrl.nest import map_leaves
 from elasticrl.privacy import disguised
 from elasticrl.stats import Statistics

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from elasticrl.control.replay import NONE, Arrays, Layout, Replay, Segment
-from elasticrl.envs.masks import keyed
+from elasticrl.envs.spaces.masks import keyed
 
 #: (observation, reward, is it an episode's first?) to an action.
 Player = Callable[[Arrays, float, bool], Any]

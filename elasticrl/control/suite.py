@@ -12,9 +12,9 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
-from elasticrl.envs.builder import summary
 from elasticrl.envs.factory import build_with_kwargs
 from elasticrl.envs.family import Family
+from elasticrl.envs.pool.builder import summary
 from elasticrl.errors import UserError, import_extra, suggestion
 
 PREFIX = "dm_control/"

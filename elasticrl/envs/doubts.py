@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict
 
-from elasticrl.envs.masks import MASK_KEY, has_mask
-from elasticrl.envs.observations import Leaf
-from elasticrl.envs.wrappers import layers_of
+from elasticrl.envs.adapters.wrappers import layers_of
+from elasticrl.envs.spaces.masks import MASK_KEY, has_mask
+from elasticrl.envs.spaces.observations import Leaf
 
 #: A value is far outside its bounds at this many times their distance.
 FAR_OUTSIDE = 10

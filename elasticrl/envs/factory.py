@@ -20,13 +20,13 @@ from gymnasium.envs.registration import (
 )
 from gymnasium.spaces import Dict, Space
 
-from elasticrl.envs import protocols
-from elasticrl.envs.builder import CURSOR_SIZE, EnvBuilder, Recipe, cannot_build, summary
+from elasticrl.envs.adapters import protocols
+from elasticrl.envs.adapters.wrappers import as_tuples
 from elasticrl.envs.config import EnvConfig
 from elasticrl.envs.doubts import doubts_about
-from elasticrl.envs.masks import MASK_KEY, HiddenMask, has_mask
-from elasticrl.envs.spaces import Spaces, find_spaces
-from elasticrl.envs.wrappers import as_tuples
+from elasticrl.envs.pool.builder import CURSOR_SIZE, EnvBuilder, Recipe, cannot_build, summary
+from elasticrl.envs.spaces.finding import Spaces, find_spaces
+from elasticrl.envs.spaces.masks import MASK_KEY, HiddenMask, has_mask
 from elasticrl.errors import RunError, UserError, suggestion
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from typing import Any
 
 import gymnasium
 
+from elasticrl.envs.adapters.teams import StepLimit, is_team
 from elasticrl.envs.factory import build_with_kwargs, find_spec, gymnasium_factory
-from elasticrl.envs.teams import StepLimit, is_team
 from elasticrl.errors import UserError
 
 # Frames are drawn in memory. Otherwise pygame looks for a screen and speakers, greets the user

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from elasticrl.devices import passes, require_agreement
+from elasticrl.hardware.devices import passes, require_agreement
 from elasticrl.models.contract import State
 from elasticrl.models.fast.dense import Dense, Product
 from elasticrl.models.fast.lstm import Recurrence

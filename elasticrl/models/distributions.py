@@ -11,8 +11,8 @@ from gymnasium import spaces
 from torch import Tensor
 
 from elasticrl import vtrace
-from elasticrl.envs.actions import action_format, options_of, parts_of, size_of, supported
-from elasticrl.envs.spaces import NO_REAL_BOUND
+from elasticrl.envs.spaces.actions import action_format, options_of, parts_of, size_of, supported
+from elasticrl.envs.spaces.finding import NO_REAL_BOUND
 from elasticrl.models.fast.native import loops
 
 SMALLEST_FLOAT = torch.finfo(torch.float32).tiny

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from gymnasium import spaces
 
-from elasticrl.envs.masks import MASK_KEY
+from elasticrl.envs.spaces.masks import MASK_KEY
 from elasticrl.errors import UserError
 from elasticrl.models.distributions import Distribution
 

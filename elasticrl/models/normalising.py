@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from elasticrl.devices import upload
+from elasticrl.hardware.devices import upload
 from elasticrl.models.arrays import Scaling
 from elasticrl.models.encoders import Numbers, needs_float64
 from elasticrl.stats import Moments, Statistics

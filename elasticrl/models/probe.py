@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from elasticrl.envs.actions import action_format
+from elasticrl.envs.spaces.actions import action_format
 from elasticrl.models.contract import Tensors, evaluation_view
 from elasticrl.models.runner import Runner
 

@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Space
 from torch import nn
 
-from elasticrl.envs.spaces import NO_REAL_BOUND
-from elasticrl.envs.text import Words
+from elasticrl.envs.spaces.finding import NO_REAL_BOUND
+from elasticrl.envs.spaces.text import Words
 from elasticrl.errors import UserError
 from elasticrl.models.encoders import (
     BagOfWords,

@@ -8,14 +8,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from elasticrl.devices import upload
-from elasticrl.envs.masks import MASK_KEY, observed
+from elasticrl.envs.spaces.masks import MASK_KEY, observed
 from elasticrl.errors import UserError
+from elasticrl.hardware.devices import upload
 from elasticrl.models.agreement import disagreement
 from elasticrl.models.contract import Model, Policy, State, Tensors, acting_policy
 from elasticrl.models.distributions import distribution_for
+from elasticrl.models.graphs import GraphedPolicy
 from elasticrl.models.masks import Masks
-from elasticrl.models.replaying import Replayer
 
 STEP_KEYS = ("prev_action", "reward", "done")
 RESERVED_KEYS = (*STEP_KEYS, "action", "policy_logits", "baseline", "final_value", "version")
@@ -56,11 +56,11 @@ class Runner:
         self._autocast = autocast
         self._learning: Policy = torch.compile(model) if compiled else model
         self._acting: Policy | None = None
-        self._replayer: Replayer | None = None
+        self._graphed: GraphedPolicy | None = None
 
-    def replay_acting(self) -> None:
+    def capture_acting(self) -> None:
         """From now on `step` goes through a CUDA graph, if that proves to give the same."""
-        self._replayer = Replayer(self._new_policy, self.device, is_coarse=self._autocast)
+        self._graphed = GraphedPolicy(self._new_policy, self.device, is_coarse=self._autocast)
 
     def forward(self, inputs: Tensors, state: State) -> tuple[Tensors, State]:
         return self._masking(self._run(self._learning, self._own(inputs), state), inputs)
@@ -72,7 +72,7 @@ class Runner:
 
     def step(self, inputs: Tensors, state: State) -> tuple[Tensors, State]:
         """`act`, for a caller whose batches all have one size."""
-        result = self._replayer and self._replayer(self._own(inputs), state)
+        result = self._graphed and self._graphed(self._own(inputs), state)
         return self._masking(result, inputs) if result else self.act(inputs, state)
 
     def disagreement(self, frame: Tensors) -> str | None:
@@ -87,8 +87,8 @@ class Runner:
 
     def weights_changed(self) -> None:
         self._acting = None
-        if self._replayer:
-            self._replayer.weights_changed()
+        if self._graphed:
+            self._graphed.weights_changed()
 
     def upload(self, array: np.ndarray) -> Tensor:
         """On the CPU a view of `array`; on a GPU a copy that the host does not wait for."""

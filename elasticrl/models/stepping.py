@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from elasticrl.devices import upload_all
-from elasticrl.envs.actions import action_format
-from elasticrl.envs.masks import MASK_KEY
+from elasticrl.envs.spaces.actions import action_format
+from elasticrl.envs.spaces.masks import MASK_KEY
+from elasticrl.hardware.devices import upload_all
 from elasticrl.models.contract import State, Tensors
 from elasticrl.models.runner import Runner
 

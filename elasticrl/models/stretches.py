@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from elasticrl.devices import on_host, upload_all
+from elasticrl.hardware.devices import on_host, upload_all
 from elasticrl.models.contract import State
 
 

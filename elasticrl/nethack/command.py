@@ -8,7 +8,7 @@ from typing import Any
 
 from elasticrl.arguments import positive_int
 from elasticrl.errors import UserError
-from elasticrl.machine import available_cores
+from elasticrl.hardware.machine import available_cores
 
 INFO_EXAMPLES = """\
   elasticrl dataset info data/hihack
@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from elasticrl.reporting.text_log import ScreenHandler, logging_to
+    from elasticrl.reporting.sinks.text_log import ScreenHandler, logging_to
 
     with logging_to(ScreenHandler(), "%(message)s"):
         if args.dataset_command == "info":

@@ -10,7 +10,7 @@ import numpy as np
 from nle import nethack
 from nle.env import NLE, tasks
 
-from elasticrl.envs.masks import MASK_KEY
+from elasticrl.envs.spaces.masks import MASK_KEY
 from elasticrl.errors import UserError
 from elasticrl.nethack.actions import REPAIRED, keyboard
 from elasticrl.nethack.commands import Commands

@@ -1,1 +1,1 @@
-"""Where statistics go: files, the terminal and experiment trackers."""
+"""Rows of metrics: `sinks` writes them; the rest reads them into histories, plots and tables."""

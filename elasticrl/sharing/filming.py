@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from elasticrl.envs import protocols
-from elasticrl.envs.builder import Recipe
+from elasticrl.envs.adapters import protocols
+from elasticrl.envs.adapters.teams import Team, Turn
+from elasticrl.envs.pool.builder import Recipe
 from elasticrl.envs.seeding import global_generators
-from elasticrl.envs.teams import Team, Turn
 from elasticrl.playing import Player
 from elasticrl.saved import Agent
 from elasticrl.sharing.stages import draw, frames_per_second, open_stage

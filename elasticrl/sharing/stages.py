@@ -10,9 +10,9 @@ import numpy as np
 
 from elasticrl.catalog import family_of, single_tasks, with_wrappers
 from elasticrl.config import Config
-from elasticrl.envs import protocols
-from elasticrl.envs.builder import summary
-from elasticrl.envs.task_list import TaskList
+from elasticrl.envs.adapters import protocols
+from elasticrl.envs.adapters.task_list import TaskList
+from elasticrl.envs.pool.builder import summary
 from elasticrl.errors import RunError, UserError
 from elasticrl.saved import Agent
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from elasticrl.envs.builder import summary
+from elasticrl.envs.adapters.vectors import OneSlot
 from elasticrl.envs.family import Family
-from elasticrl.envs.vectors import OneSlot
+from elasticrl.envs.pool.builder import summary
 from elasticrl.errors import UserError, import_extra, suggestion
 from elasticrl.nest import map_leaves
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from elasticrl.reporting.files import LineFile
+from elasticrl.reporting.sinks.files import LineFile
 from elasticrl.signals import LEAVE_SIGNALS
 from elasticrl.supervisor.child import UNFINISHED, Child
 from elasticrl.supervisor.shares import Share

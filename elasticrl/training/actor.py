@@ -11,9 +11,9 @@ from elasticrl.algorithms.contract import Frame
 from elasticrl.algorithms.memory import EnvIndex, PerEnvironment
 from elasticrl.algorithms.presence import PRESENT
 from elasticrl.config.peer import PeerConfig
-from elasticrl.devices import on_host
 from elasticrl.envs import EnvPool
-from elasticrl.envs.swarming import Swarm
+from elasticrl.envs.adapters.swarming import Swarm
+from elasticrl.hardware.devices import on_host
 from elasticrl.models.contract import Tensors
 from elasticrl.models.runner import Runner
 from elasticrl.models.stepping import Stepper

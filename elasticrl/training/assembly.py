@@ -15,11 +15,11 @@ from elasticrl.catalog import Task, build_model, find_task
 from elasticrl.config import Config
 from elasticrl.config.schedules import Schedules
 from elasticrl.config.stored import as_resumed, stored_beside, with_model_of
-from elasticrl.envs.masks import MASK_KEY
 from elasticrl.envs.seeding import global_generators
-from elasticrl.envs.spaces import in_words
+from elasticrl.envs.spaces.finding import in_words
+from elasticrl.envs.spaces.masks import MASK_KEY
 from elasticrl.errors import UserError
-from elasticrl.machine import gibibytes, memory_limit
+from elasticrl.hardware.machine import gibibytes, memory_limit
 from elasticrl.models.auto import is_outdated
 from elasticrl.models.config import AUTO_VERSION
 from elasticrl.models.contract import Model

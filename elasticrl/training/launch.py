@@ -11,21 +11,23 @@ import numpy as np
 import torch
 
 from elasticrl import vtrace
-from elasticrl.algorithms.optimizers import arithmetic_fingerprint
+from elasticrl.algorithms.optimizers.named import arithmetic_fingerprint
 from elasticrl.config import Config
 from elasticrl.config.stored import check_resume, lease_folder
 from elasticrl.envs import EnvPool
-from elasticrl.envs.actions import options_of, parts_of
-from elasticrl.envs.swarming import Swarming
+from elasticrl.envs.adapters.swarming import Swarming
+from elasticrl.envs.spaces.actions import options_of, parts_of
 from elasticrl.errors import UserError, cause_of, unwritable_savedir
+from elasticrl.evaluation.periodic import Evaluator
 from elasticrl.files import CHECKPOINT, as_path
-from elasticrl.machine import available_cores
+from elasticrl.hardware.gpus import choose_device, multiplying_in_tf32
+from elasticrl.hardware.machine import available_cores
 from elasticrl.models.auto import readings_in_words
 from elasticrl.privacy import without_secrets
-from elasticrl.reporting.outputs import open_sinks, require_trackers
-from elasticrl.reporting.run_directory import RunDirectory
 from elasticrl.reporting.sink import Sink
-from elasticrl.reporting.text_log import ScreenHandler, logging_to
+from elasticrl.reporting.sinks.outputs import open_sinks, require_trackers
+from elasticrl.reporting.sinks.run_directory import RunDirectory
+from elasticrl.reporting.sinks.text_log import ScreenHandler, logging_to
 from elasticrl.run.admission import require_same_spaces
 from elasticrl.run.backlog import Backlog
 from elasticrl.run.best import BestFiles
@@ -42,8 +44,6 @@ from elasticrl.training import resources
 from elasticrl.training.actor import Actor
 from elasticrl.training.assembly import Assembly, assemble
 from elasticrl.training.code_check import CodeCheck
-from elasticrl.training.evaluator import Evaluator
-from elasticrl.training.gpus import choose_device, multiplying_in_tf32
 from elasticrl.training.joining import announce_savedir, names_at_broker, open_group
 from elasticrl.training.learner import Learner
 from elasticrl.training.monitor import Monitor
@@ -270,7 +270,7 @@ def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
     if runner.device.type != "cpu" and (
         is_built_in if config.cuda_graph == "auto" else config.cuda_graph
     ):
-        runner.replay_acting()
+        runner.capture_acting()
 
     stack.enter_context(closing(algorithm)).start([learner_seed])
     actor: Actor | UnrollActor | None = None

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from elasticrl.cluster import Accumulator, Group, Progress
-from elasticrl.reporting.run_directory import RunDirectory
+from elasticrl.evaluation.periodic import Evaluator
 from elasticrl.reporting.sink import Row
+from elasticrl.reporting.sinks.run_directory import RunDirectory
 from elasticrl.run.backlog import Backlog
 from elasticrl.run.checkpointer import Checkpointer
 from elasticrl.run.identity import Identity
@@ -16,7 +17,6 @@ from elasticrl.run.tenancy import Tenancy
 from elasticrl.signals import StopRequest
 from elasticrl.training.actor import Actor
 from elasticrl.training.code_check import CodeCheck
-from elasticrl.training.evaluator import Evaluator
 from elasticrl.training.learner import Learner
 from elasticrl.training.monitor import Monitor
 from elasticrl.training.replica import Replica

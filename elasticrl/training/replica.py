@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from elasticrl.algorithms.addons import Addons
 from elasticrl.algorithms.contract import Algorithm, Parts
-from elasticrl.algorithms.optimizer import ClippedOptimizer
+from elasticrl.algorithms.optimizers.clipped import ClippedOptimizer
 from elasticrl.cluster import Progress, Update
 from elasticrl.cluster.averaging.gradients import all_finite
 from elasticrl.config.schedules import Schedules

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from elasticrl.devices import passes, require_agreement
+from elasticrl.hardware.devices import passes, require_agreement
 
 
 class ActingStream:

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import Space
 
 from elasticrl.envs import StepResult
-from elasticrl.envs.actions import options_of, parts_of, size_of
+from elasticrl.envs.spaces.actions import options_of, parts_of, size_of
 from elasticrl.stats import ACTIONS, GAINED, REWARDED, Statistics
 
 #: With more options than this, all choices together, their frequencies are not logged.

@@ -18,7 +18,7 @@ import numpy as np
 from gymnasium import spaces
 
 from elasticrl.envs import EnvPool, StepResult
-from elasticrl.envs.actions import action_format
+from elasticrl.envs.spaces.actions import action_format
 from elasticrl.errors import RunError
 from elasticrl.models.arrays import ArrayModel
 from elasticrl.training.tally import EpisodeTally

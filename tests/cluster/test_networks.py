@@ -95,7 +95,7 @@ def test_the_doctor_names_what_is_wrong(lab, capsys, monkeypatch):
     assert not list(lab.folder.iterdir())
     assert failed(f"savedir={os.devnull}/run", "device=cuda:99") == ["storage", "GPU"]
     assert failed("advertise_host=203.0.113.0/24") == ["way back"]
-    monkeypatch.setattr("elasticrl.training.doctor.TIMEOUT", 1.0)
+    monkeypatch.setattr("elasticrl.commands.doctor.TIMEOUT", 1.0)
     assert failed(f"connect={free_address()}") == ["broker"]
     monkeypatch.setenv("ELASTICRL_TOKEN", "another")
     assert failed() == ["token"]

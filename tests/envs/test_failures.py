@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 
 from elasticrl.envs import EnvPool
-from elasticrl.envs.report import MAX_STRIKES
+from elasticrl.envs.pool.report import MAX_STRIKES
 from elasticrl.errors import RunError, UserError
 from tests.envs import toys
 from tests.envs.helpers import actions

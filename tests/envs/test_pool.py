@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 import elasticrl
 from elasticrl.envs import EnvPool
-from elasticrl.envs.report import MAX_INFO_NAMES
+from elasticrl.envs.pool.report import MAX_INFO_NAMES
 from elasticrl.errors import RunError, UserError
 from tests.envs import toys
 from tests.envs.helpers import actions, rollout
@@ -217,8 +217,8 @@ def test_buffers_past_memory_are_refused_with_their_size(processes):
 
 
 def test_environments_past_memory_are_refused_before_they_are_all_built(monkeypatch):
-    monkeypatch.setattr("elasticrl.envs.memory._SMALLEST_TELLING_GROWTH", 1 << 20)
-    monkeypatch.setattr("elasticrl.envs.memory.memory_limit", lambda: 1 << 30)
+    monkeypatch.setattr("elasticrl.envs.pool.memory._SMALLEST_TELLING_GROWTH", 1 << 20)
+    monkeypatch.setattr("elasticrl.envs.pool.memory.memory_limit", lambda: 1 << 30)
     built = []
 
     def heavy():

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from elasticrl.envs import EnvPool
-from elasticrl.envs.worker import IGNORED_SIGNALS
+from elasticrl.envs.pool.worker import IGNORED_SIGNALS
 from tests.envs import toys
 from tests.envs.helpers import actions, eventually, is_gone
 
@@ -109,7 +109,7 @@ def test_workers_outlive_the_thread_that_started_them():
 
 def test_close_ends_a_stuck_worker_and_another_threads_wait(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr("elasticrl.envs.backends.CLOSE_SECONDS", 0.1)
+    monkeypatch.setattr("elasticrl.envs.pool.backends.CLOSE_SECONDS", 0.1)
     pool = EnvPool(toys.Untidy, 1, 1, 1)
     pool.step(0).arrays()
     processes = pool.worker_pids + pool.call("child")
@@ -125,7 +125,7 @@ def test_close_ends_a_stuck_worker_and_another_threads_wait(tmp_path, monkeypatc
 
 
 def test_dropping_a_pool_closes_its_environments_and_descriptors(tmp_path, monkeypatch):
-    monkeypatch.setattr("elasticrl.envs.backends.CLOSE_SECONDS", 60)
+    monkeypatch.setattr("elasticrl.envs.pool.backends.CLOSE_SECONDS", 60)
 
     class Closing(toys.Counter):
         def close(self):

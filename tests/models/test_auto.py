@@ -4,7 +4,7 @@ import torch
 from gymnasium import spaces
 
 from elasticrl.atari.models import ImpalaResNet
-from elasticrl.envs.text import Words
+from elasticrl.envs.spaces.text import Words
 from elasticrl.errors import UserError
 from elasticrl.models.auto import AutoModel, is_outdated
 from elasticrl.models.config import ModelConfig

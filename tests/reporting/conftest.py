@@ -4,8 +4,8 @@ from contextlib import contextmanager
 import pytest
 
 from elasticrl.reporting.config import ReportingConfig
-from elasticrl.reporting.outputs import open_sinks
-from elasticrl.reporting.run_directory import RunDirectory
+from elasticrl.reporting.sinks.outputs import open_sinks
+from elasticrl.reporting.sinks.run_directory import RunDirectory
 from tests.reporting.rows import FLAGS
 
 

@@ -11,11 +11,11 @@ from contextlib import closing, contextmanager, redirect_stderr, suppress
 
 import pytest
 
-from elasticrl.reporting.dashboard import layout, live
-from elasticrl.reporting.dashboard.live import Dashboard
-from elasticrl.reporting.dashboard.terminal import is_interactive
 from elasticrl.reporting.sink import PeerStatus
-from elasticrl.reporting.text_log import ScreenHandler, logging_to
+from elasticrl.reporting.sinks.dashboard import layout, live
+from elasticrl.reporting.sinks.dashboard.live import Dashboard
+from elasticrl.reporting.sinks.dashboard.terminal import is_interactive
+from elasticrl.reporting.sinks.text_log import ScreenHandler, logging_to
 from tests.integration.lab import wait_for
 from tests.reporting.rows import FLAGS, row
 

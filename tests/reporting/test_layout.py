@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from elasticrl.reporting.dashboard.layout import draw
-from elasticrl.reporting.dashboard.machine import Gpu, Meter, Usage, gpu_busy_share
-from elasticrl.reporting.dashboard.scene import Event, Scene, Trend
 from elasticrl.reporting.sink import PeerStatus
+from elasticrl.reporting.sinks.dashboard.layout import draw
+from elasticrl.reporting.sinks.dashboard.machine import Gpu, Meter, Usage, gpu_busy_share
+from elasticrl.reporting.sinks.dashboard.scene import Event, Scene, Trend
 from elasticrl.reporting.text import compact, printable
 from tests.reporting.rows import FLAGS, life, row
 

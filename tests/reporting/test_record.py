@@ -58,8 +58,8 @@ def test_a_peer_of_the_same_name_goes_on_after_a_torn_line(reporter):
 
 
 def test_nothing_heavy_is_imported_until_it_is_used():
-    modules = "elasticrl.reporting.outputs, elasticrl.cli.plot, elasticrl.cli.status"
+    modules = "elasticrl.reporting.sinks.outputs, elasticrl.cli.plot, elasticrl.cli.status"
     command = [sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"]
     loaded = set(subprocess.check_output(command, text=True, cwd=ROOT).split())
-    assert "elasticrl.reporting.outputs" in loaded
+    assert "elasticrl.reporting.sinks.outputs" in loaded
     assert not loaded & {"wandb", "tensorboard", "rich", "matplotlib", "torch"}

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from elasticrl.reporting.trackers import relay
+from elasticrl.reporting.sinks.trackers import relay
 from elasticrl.signals import LEAVE_SIGNALS
 from tests.integration.lab import ROOT, wait_for
 from tests.reporting.rows import life, row

@@ -31,6 +31,7 @@ LENGTH, PATIENCE, ENDLESS, MOST_PEERS = 12, 90, 10**9, 3
 TOY = """
 -cn debug env.name=tests.run.toys:Restless addons=[tests.run.toys:Tripwire] audit=true
 log_interval_steps=1 peer_timeout=30 checkpoint_history_interval=1e-9 checkpoint_history_keep=3
+env.kwargs.seconds=0.002
 """
 
 
@@ -68,10 +69,13 @@ class Peer:
     process: Process
     folder: Folder
     label: tuple[int | None, float]
+    _rows: list = field(default_factory=list)
 
     @property
     def rows(self):
-        return rows_of(self.folder.path / "peers" / self.process.name / "metrics.jsonl")
+        file = self.folder.path / "peers" / self.process.name / "metrics.jsonl"
+        self._rows += rows_of(file, len(self._rows))
+        return self._rows
 
     @property
     def updates(self):
@@ -289,7 +293,7 @@ class World:
                 lambda o=other: o.updates[-1]["run_id"] == peer.updates[-1]["run_id"], "one run"
             )
             self._train_on(other)
-        self._check_taken_up(folder, peer.updates[-1]["lineage"])
+        self._check_taken_up(folder, self._latest_of(peer))
         return True
 
     def _check_taken_up(self, folder, lineage):
@@ -322,8 +326,9 @@ class World:
             folder.rescued.append((last, Path(place[1])))
         else:
             assert folder.is_full, peer.said
-            self._train_on(other := self._peers_of(folder.team)[0])
-            assert last in self.oracle.ancestry(other.updates[-1]["lineage"])
+            other, version = self._peers_of(folder.team)[0], peer.updates[-1]["model_version"]
+            self._until(lambda: other.updates[-1]["model_version"] > version, "more updates")
+            assert last in self.oracle.ancestry(self._latest_of(other))
         return True
 
     def _launch(self, folder, *settings):
@@ -332,7 +337,7 @@ class World:
         own += [f"seed={team.seed or 'null'}", f"adam_learning_rate={team.rate}"]
         own += [f"connect={self.broker.address}", f"total_steps={ENDLESS}"]
         own += [f"tripwire={self.root / name}.trip"]
-        own += [f"checkpoint_interval={self.random.choice([0.05, 300])}"]
+        own += [f"checkpoint_interval={self.random.choice([0.1, 300])}"]
         arguments = [*TOY.split(), *own, *settings]
         process = self.nursery.start(name, "peer", arguments, [folder.orders, f"{folder.path}/"])
         return Peer(process, folder, (team.seed, team.rate))
@@ -349,6 +354,12 @@ class World:
         self._until(lambda: len(peer.updates) > count + 2, "more updates")
         self._learn_from(peer)
 
+    def _latest_of(self, peer):
+        lineage = peer.updates[-1]["lineage"]
+        for each in self.peers:
+            self._learn_from(each)
+        return lineage
+
     def _learn_from(self, peer):
         self.oracle.learn(peer.rows, peer.label)
 
@@ -356,7 +367,7 @@ class World:
         deadline = time.monotonic() + PATIENCE
         while not condition():
             assert time.monotonic() < deadline, f"gave up waiting for {what}"
-            time.sleep(0.02)
+            time.sleep(0.05)
             self.nursery.poll()
 
     @contextlib.contextmanager

@@ -24,8 +24,8 @@ from tools.faults.archive import checksum_on_resuming
 LOSS = "global/total_loss"
 
 
-def rows_of(file):
-    lines = file.read_text().split("\n")[:-1] if file.exists() else []
+def rows_of(file, first=0):
+    lines = file.read_text().split("\n")[first:-1] if file.exists() else []
     return [json.loads(line) for line in lines]
 
 

@@ -6,7 +6,7 @@ import pytest
 from elasticrl.catalog import find_task
 from elasticrl.config import load_config
 from elasticrl.envs import EnvPool
-from elasticrl.envs.builder import Recipe
+from elasticrl.envs.pool.builder import Recipe
 from elasticrl.errors import UserError
 from elasticrl.saved import load_agent
 from elasticrl.sharing.filming import film

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from elasticrl.errors import RunError, UserError
+from elasticrl.hardware.gpus import choose_device
 from elasticrl.models.cores import EpisodicLSTM
 from elasticrl.models.stretches import unroll_stretches
-from elasticrl.training.gpus import choose_device
 from tests.integration.lab import ROOT
 
 QUICK = ["first_ready", "audit", "ppo_lstm", "rnd"]

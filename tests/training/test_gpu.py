@@ -8,7 +8,7 @@ import torch
 
 from elasticrl.catalog import find_task
 from elasticrl.config import load_config
-from elasticrl.devices import require_agreement
+from elasticrl.hardware.devices import require_agreement
 from elasticrl.models import cores, stretches
 from elasticrl.models.probe import _about_steps, _made_up
 from elasticrl.saved import load_agent
@@ -40,7 +40,7 @@ def runner(device):
     spaces = find_task(config).observations
     frames = {key: runner.upload(_made_up(spaces[key])) for key in runner.model_keys}
     runner.frames = frames | _about_steps(runner)
-    runner.replay_acting()
+    runner.capture_acting()
     return runner
 
 

@@ -49,7 +49,7 @@ class NetHack(Ordinary):
     """Our NetHack task: the arrays that the model reads, and the previous action."""
 
     def __init__(self, job: Job, count: int) -> None:
-        from elasticrl.envs.wrappers import find_wrapper
+        from elasticrl.envs.adapters.wrappers import find_wrapper
         from elasticrl.nethack.environment import nethack_factory
 
         env, config = job.flags["env"], SimpleNamespace(**job.flags)

@@ -138,4 +138,3 @@ WORKLOADS = {
 }
 #: The last takes hours.
 USUAL = tuple(WORKLOADS)[:-1]
-FORMER_NAMES = {"W1": "solve-cartpole", "W2": "cartpole", "W3": "nethack", "W4": "pong"}

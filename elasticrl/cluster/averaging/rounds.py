@@ -102,7 +102,7 @@ class Report(NamedTuple):
         )
 
 
-class Batch(NamedTuple):
+class Intake(NamedTuple):
     #: The offers that make an update now, as (rank, index), in that order.
     taken: tuple[tuple[int, int], ...]
     #: By rank, the samples on offer that are left for a later update.
@@ -128,7 +128,7 @@ class Decision(NamedTuple):
     #: Who is to prepare the state for those who need it, and who sends it now.
     server: int | None = None
     sender: int | None = None
-    batch: Batch = Batch((), ())
+    batch: Intake = Intake((), ())
     #: All holders hash their state after this round's update.
     audited: bool = False
     #: The group's run is not provisional.
@@ -172,7 +172,7 @@ def decide(table: Sequence[Report]) -> Decision:
     forked = {r for r in set(ranks) - set(holders) if table[r].sound}
     batch = choose_batch(table, table[leader].rules, best.version, excluded=forked)
     if best.steps >= table[leader].rules.last_step:
-        batch = Batch((), batch.waiting)
+        batch = Intake((), batch.waiting)
     audited = table[leader].calls_audit and not any(table[rank].owes_audit for rank in holders)
     roles = leader, (), diverged, server, sender
     return Decision(best.progress, frozenset(holders), *roles, batch, audited, bool(established))
@@ -210,7 +210,7 @@ def time_limit(table: Sequence[Report]) -> float:
 
 def choose_batch(
     table: Sequence[Report], rules: Rules, version: int, excluded: Collection[int] = ()
-) -> Batch:
+) -> Intake:
     """The contributions to the update that follows `version`, if it is time for one."""
     offers = {
         (rank, index): offer
@@ -222,7 +222,7 @@ def choose_batch(
     for (rank, _), offer in offers.items():
         waiting[rank] += offer.samples
     if len(table) < rules.min_peers or sum(waiting) < rules.virtual_batch_size:
-        return Batch((), tuple(waiting))
+        return Intake((), tuple(waiting))
 
     if rules.exact:
         taken, samples = [], 0
@@ -232,7 +232,7 @@ def choose_batch(
                 samples += offers[key].samples
                 waiting[key[0]] -= offers[key].samples
         again = sum(waiting) >= rules.virtual_batch_size
-        return Batch(tuple(sorted(taken)), tuple(waiting), patience=0.0 if again else math.inf)
+        return Intake(tuple(sorted(taken)), tuple(waiting), patience=0.0 if again else math.inf)
 
     limit = time_limit(table)
     remaining = {
@@ -241,5 +241,5 @@ def choose_batch(
         if row.computing is not None and row.computing < limit and row.pace <= limit
     }
     if remaining:
-        return Batch((), tuple(waiting), tuple(remaining), max(remaining.values()))
-    return Batch(tuple(offers), (0,) * len(table))
+        return Intake((), tuple(waiting), tuple(remaining), max(remaining.values()))
+    return Intake(tuple(offers), (0,) * len(table))

@@ -11,8 +11,8 @@ from gymnasium import spaces
 
 from elasticrl.algorithms.addons import Addon
 from elasticrl.algorithms.contract import Loss
-from elasticrl.devices import indexed, upload_all
 from elasticrl.errors import UserError
+from elasticrl.hardware.devices import indexed, upload_all
 from elasticrl.models.contract import State, Tensors
 from elasticrl.nest import map_leaves
 from elasticrl.nethack.actions import actions_of

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from nle import nethack
 
-from elasticrl.envs.masks import MASK_KEY
+from elasticrl.envs.spaces.masks import MASK_KEY
 from elasticrl.nethack.actions import Action, Intent
 from elasticrl.nethack.compact import layout
 from elasticrl.nethack.compact.layout import MARGIN, NO_SPECIES, Goal, Kind, scale

@@ -16,7 +16,7 @@ from elasticrl.nethack.dataset.reader import SCREEN, GameReader
 
 log = logging.getLogger(__name__)
 
-Batch = dict[str, np.ndarray]
+Recorded = dict[str, np.ndarray]
 
 #: Lanes that open the same game are spread over at most about this many of its first frames.
 #: There is no seeking: a skipped frame costs as much as a used one.
@@ -42,7 +42,7 @@ class _Lane:
     def assign(self, game: Game, skip: int) -> None:
         self.game, self._skip, self.starting, self._last_action = game, skip, True, 0
 
-    def fill(self, batch: Batch) -> None:
+    def fill(self, batch: Recorded) -> None:
         """Write frames until the batch or the game ends. In the second case `game` becomes None."""
         if self._stopping.is_set():
             return
@@ -113,7 +113,7 @@ class Lanes:
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="ttyrec-decode")
         self._unusable: set[str] = set()
 
-    def next_batch(self) -> Batch | None:
+    def next_batch(self) -> Recorded | None:
         skipped, self._warmup = self._warmup, 0
         for _ in range(skipped):
             if not self._fill():
@@ -127,7 +127,7 @@ class Lanes:
         self._pool.shutdown()
         self._lanes.clear()
 
-    def _fill(self) -> Batch | None:
+    def _fill(self) -> Recorded | None:
         batch = _padding(self._shape)
         for lane in self._lanes:
             lane.filled = 0
@@ -165,7 +165,7 @@ class Lanes:
             )
 
 
-def _fill_lanes(lanes: list[_Lane], batch: Batch) -> None:
+def _fill_lanes(lanes: list[_Lane], batch: Recorded) -> None:
     for lane in lanes:
         lane.fill(batch)
 
@@ -187,7 +187,7 @@ def _deal(
             dealt += 1
 
 
-def _padding(shape: tuple[int, int]) -> Batch:
+def _padding(shape: tuple[int, int]) -> Recorded:
     return {
         "tty_chars": np.zeros((*shape, *SCREEN), np.uint8),
         "tty_colors": np.zeros((*shape, *SCREEN), np.int8),

@@ -16,7 +16,7 @@ import numpy as np
 
 from elasticrl.errors import RunError, UserError
 from elasticrl.nethack.dataset.catalog import Game
-from elasticrl.nethack.dataset.lanes import Batch, Lanes
+from elasticrl.nethack.dataset.lanes import Lanes, Recorded
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class GameStream:
         self._lanes = Lanes(games, batch_size, unroll_length, keys, rng, threads, warmup, loop)
         # One worker, so that batches are made in order.
         self._maker = ThreadPoolExecutor(1, thread_name_prefix="ttyrec-batch")
-        self._ahead: deque[Future[Batch | None]] = deque(
+        self._ahead: deque[Future[Recorded | None]] = deque(
             self._maker.submit(self._lanes.next_batch) for _ in range(PREFETCH)
         )
 
@@ -73,7 +73,7 @@ class GameStream:
             upcoming.result()
         return done
 
-    def get(self) -> Batch | None:
+    def get(self) -> Recorded | None:
         """The next batch, which the caller owns, or None once a stream without `loop` is over."""
         upcoming = self._upcoming()
         while True:
@@ -100,7 +100,7 @@ class GameStream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _upcoming(self) -> Future[Batch | None]:
+    def _upcoming(self) -> Future[Recorded | None]:
         if not self._ahead:
             raise RunError("The stream of recorded games is closed.")
         return self._ahead[0]

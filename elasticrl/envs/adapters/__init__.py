@@ -1,0 +1,1 @@
+"""Every kind of environment, made to step like a plain one."""

@@ -1,0 +1,147 @@
+"""Games of several agents, by PettingZoo's parallel protocol. Each possible agent has a place."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from elasticrl.envs.adapters import protocols
+from elasticrl.envs.spaces.actions import supported
+from elasticrl.envs.spaces.masks import MASK_KEY, InfoMasks, has_mask, masks_by_info
+from elasticrl.errors import UserError
+
+
+def is_team(env: Any) -> bool:
+    """PettingZoo's spaces are methods, which take an agent's name."""
+    return callable(getattr(env, "action_space", None)) and hasattr(env, "possible_agents")
+
+
+class Ending(NamedTuple):
+    #: What a truncated agent saw last; None if it was terminated.
+    final_observation: Any
+    info: Any
+
+
+class Turn(NamedTuple):
+    """One step of a game, by the agents' places."""
+
+    #: Of the agents that act next.
+    observations: dict[int, Any]
+    #: Of the agents that acted.
+    rewards: dict[int, float]
+    #: Of those among them whose episode is over.
+    endings: dict[int, Ending]
+    #: Agents that were paid though they did not act.
+    stray: Sequence[Any] = ()
+
+
+class Team:
+    """One game, already reset. It is over when a turn leaves no agent to act."""
+
+    def __init__(self, env: Any, seed: int | None, wants_mask: bool = False) -> None:
+        if hasattr(env, "agent_iter"):
+            raise UserError(
+                "This PettingZoo environment takes turns. Name its parallel_env, or add "
+                "pettingzoo.utils:turn_based_aec_to_parallel to env.wrappers."
+            )
+        self.env = env
+        self._places = {name: place for place, name in enumerate(env.possible_agents)}
+        self.agents = len(self._places)
+        self.observation_space = self._common(env.observation_space, "observations")
+        self.action_space = supported(self._common(env.action_space, "action_space"))
+        self._wants_mask = wants_mask
+        self._masks: InfoMasks | None = None
+        self.first_observations = self.reset(seed)
+        self.first_observation = next(iter(self.first_observations.values()))
+        if self._masks:
+            self.observation_space = self._masks.space(self.observation_space)
+
+    def reset(self, seed: int | None = None) -> dict[int, Any]:
+        observations, infos = self.env.reset(seed=seed)
+        if not self.env.agents:
+            raise ValueError("reset() left no agent in the game")
+        first = self.env.agents[0]
+        if self._wants_mask and masks_by_info(observations[first], infos.get(first)):
+            self._masks = self._masks or InfoMasks(self.action_space, infos[first])
+        #: Steps so far.
+        self.length = 0
+        self._returns: dict[Any, float] = {}
+        self._finished: list[float] = []
+        return self._next_to_act(observations, infos, self.env.agents)
+
+    def step(self, actions: Sequence[Any] | Mapping[int, Any]) -> Turn:
+        """`actions` are by place."""
+        chosen = {name: actions[self._places[name]] for name in self.env.agents}
+        observations, rewards, terminated, truncated, infos = self.env.step(chosen)
+        self.length += 1
+        going_on = [n for n in self.env.agents if not (terminated.get(n) or truncated.get(n))]
+        paid, endings = {}, {}
+        stray = [name for name in rewards.keys() - self._returns if rewards[name]]
+        for name in list(self._returns):
+            place = self._places[name]
+            paid[place] = protocols.as_reward(rewards.get(name, 0.0))
+            self._returns[name] += paid[place]
+            if name not in going_on:
+                is_cut = truncated.get(name) and not terminated.get(name)
+                last = self._seen(observations, infos, name, is_last=True) if is_cut else None
+                endings[place] = Ending(last, infos.get(name))
+                self._finished.append(self._returns.pop(name))
+        return Turn(self._next_to_act(observations, infos, going_on), paid, endings, stray)
+
+    def mean_return(self) -> float:
+        """Of the agents' episodes in the game that has just ended."""
+        return statistics.fmean(self._finished)
+
+    def _next_to_act(self, observations: Mapping, infos: Mapping, names: list) -> dict[int, Any]:
+        for name in names:
+            if name not in self._places:
+                raise ValueError(f"the agent {name!r} is not among the possible_agents")
+            self._returns.setdefault(name, 0.0)
+        return {self._places[name]: self._seen(observations, infos, name) for name in names}
+
+    def _seen(self, observations: Mapping, infos: Mapping, name: Any, is_last: bool = False) -> Any:
+        seen = observations[name]
+        seen = self._masks.add(seen, infos.get(name), is_last) if self._masks else seen
+        if has_mask(seen) and self._is_waiting(name) and not np.any(seen[MASK_KEY]):
+            return {**seen, MASK_KEY: np.ones_like(seen[MASK_KEY])}
+        return seen
+
+    def _is_waiting(self, name: Any) -> bool:
+        """In a game that takes turns, which passes over whatever a waiting agent chooses."""
+        turns = getattr(self.env, "aec_env", None)
+        return turns is not None and turns.agent_selection != name
+
+    def _common(self, space_of: Any, what: str) -> Any:
+        first, *others = self._places
+        for other in others:
+            if space_of(other) != space_of(first):
+                raise UserError(
+                    f"The agents share one policy, but {first} has {space_of(first)} and {other} "
+                    f"has {space_of(other)}. Give them one space, for example by installing "
+                    f"SuperSuit and adding supersuit:pad_{what}_v0 to env.wrappers."
+                )
+        return space_of(first)
+
+
+class StepLimit:
+    """Truncates every agent once a game has lasted `limit` steps."""
+
+    def __init__(self, env: Any, limit: int) -> None:
+        self.env = env
+        self._limit = limit
+        self._steps = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def reset(self, *arguments: Any, **options: Any) -> Any:
+        self._steps = 0
+        return self.env.reset(*arguments, **options)
+
+    def step(self, actions: Mapping) -> tuple:
+        observations, rewards, terminated, truncated, infos = self.env.step(actions)
+        self._steps += 1
+        if self._steps >= self._limit:
+            truncated = dict.fromkeys(observations, True)
+        return observations, rewards, terminated, truncated, infos

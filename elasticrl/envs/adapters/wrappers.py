@@ -1,0 +1,71 @@
+"""Applies `env.wrappers`, and notices wrappers whose state no checkpoint holds."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium
+
+from elasticrl import registry
+from elasticrl.envs.adapters import protocols
+from elasticrl.envs.pool.builder import summary
+from elasticrl.errors import UserError, suggestion
+
+
+class Wrapper(NamedTuple):
+    name: str
+    build: Callable[..., Any]
+    kwargs: dict[str, Any]
+
+
+def find_wrapper(name: str) -> Callable[..., Any]:
+    """One of Gymnasium's by its bare name, or `module:Class`."""
+    if name.isidentifier():
+        if name not in gymnasium.wrappers.__all__:
+            raise UserError(
+                f"Gymnasium has no wrapper '{name}'.{suggestion(name, gymnasium.wrappers.__all__)} "
+                "For another package's, write module:Class."
+            )
+        return pkgutil.resolve_name(f"gymnasium.wrappers:{name}")
+    return registry.load("wrappers", name if ":" in name else ":".join(name.rsplit(".", 1)))
+
+
+def wrapped(create_env: Callable[[], Any], wrappers: Sequence[Wrapper]) -> Any:
+    """A new environment, with the first of `wrappers` innermost."""
+    env = create_env()
+    for name, build, kwargs in wrappers:
+        try:
+            tuples = as_tuples(partial(_parameters, build), kwargs)
+            env = build(env, **kwargs | tuples)
+        except Exception as error:
+            protocols.close(env)
+            raise UserError(
+                f"{name}, in env.wrappers, cannot be applied with the arguments {kwargs}: "
+                f"{summary(error)}"
+            ) from error
+    return env
+
+
+def _parameters(build: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(build).parameters
+
+
+def as_tuples(
+    parameters: Callable[[], Mapping[str, inspect.Parameter]], kwargs: dict[str, Any]
+) -> dict[str, tuple]:
+    """Those of `kwargs` that are declared as tuples, since settings have only lists."""
+    lists = [key for key, value in kwargs.items() if isinstance(value, list)]
+    declared = parameters() if lists else {}
+    wanted = {key: str(declared[key].annotation).lower() for key in lists if key in declared}
+    tuples = (key for key, kinds in wanted.items() if "tuple" in kinds and "list" not in kinds)
+    return {key: tuple(kwargs[key]) for key in tuples}
+
+
+def layers_of(env: Any) -> Iterator[Any]:
+    """From the outermost wrapper to the environment itself, or to a vector environment's first."""
+    while hasattr(env, "__dict__"):
+        yield env
+        slots = vars(env).get("envs")
+        env = slots[0] if isinstance(slots, list) and slots else vars(env).get("env")

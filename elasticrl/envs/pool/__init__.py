@@ -1,0 +1,1 @@
+"""The pool's workers, and the buffers through which they talk."""

@@ -1,0 +1,141 @@
+"""A driver steps a unit, a fixed range of environments, from its actions into its result rows."""
+
+import bdb
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from elasticrl.envs.pool.buffers import Buffers
+from elasticrl.envs.pool.builder import (
+    MAX_BUILD_ATTEMPTS,
+    EnvBuilder,
+    cannot_build,
+    debugger_has_quit,
+    summary,
+)
+from elasticrl.envs.pool.report import Failure, StepReport
+from elasticrl.envs.spaces.actions import row_decoder
+from elasticrl.envs.spaces.masks import MASK_KEY, has_mask
+from elasticrl.envs.spaces.observations import Misfit
+from elasticrl.errors import UserError
+
+BufferRows = int | slice | np.ndarray
+ALL = slice(None)
+_UNUSED_MASK = (
+    f"The '{MASK_KEY}' in the environment's info is not used. For that, reset() must give one too "
+    "(and a pool of your own must have it among its observation_keys)."
+)
+
+
+class Driver:
+    """The accounting that all kinds of environment share."""
+
+    def __init__(self, env_ids: range, buffers: Buffers, builder: EnvBuilder) -> None:
+        self.env_ids = env_ids
+        self._builder = builder
+        self._out = out = buffers.rows(env_ids)
+        self._leaves = buffers.spaces.leaves
+        self._decode: Callable[[np.ndarray], Any] = row_decoder(buffers.spaces.action, len(env_ids))
+        self._actions = buffers.actions[env_ids.start : env_ids.stop]
+        self._strikes = buffers.strikes[env_ids.start : env_ids.stop]
+        self._begun = buffers.begun
+        # Returns are summed from these, before rounding to float32.
+        self._rewards = np.zeros(len(env_ids), np.float64)
+        self._ones = np.ones(len(env_ids), np.int64)
+        self._backups = [(out.final_observation[key], new) for key, new in out.observation.items()]
+        self._floats = {"reward": out.reward} | {
+            f"observation '{key}'": array
+            for key, array in out.observation.items()
+            if array.dtype.kind == "f"
+        }
+        self._unstarted = True
+        self._report: StepReport | None = None
+
+    def step(self, first: bool) -> StepReport | None:
+        """Fill the unit's rows. `first` says that the pool has had no result from them yet."""
+        out = self._out
+        self._builder.cursor[0] = self.env_ids.start
+        # A successor to a crashed worker must not overwrite what that worker set aside.
+        if not self._begun[self.env_ids.start]:
+            for final, current in self._backups:
+                final[...] = current
+            np.putmask(out.episode_return, out.done, 0.0)
+            np.putmask(out.episode_length, out.done, 0)
+            self._begun[self.env_ids.start] = 1
+        out.interrupted.fill(False)
+        if self._unstarted:
+            self._unstarted = False
+            self._show_first_observations()
+            if not first:
+                self._interrupt(ALL)
+            out.reward.fill(0)
+        else:
+            self._advance(self._decode(self._actions))
+            out.reward[...] = self._rewards
+            out.episode_return += self._rewards
+        for name, array in self._floats.items():
+            # The quickest test that there is; an overflow only costs a closer look.
+            if not math.isfinite(np.vdot(array, array)):
+                self._name_non_finite(name, array)
+        report, self._report = self._report, None
+        return report
+
+    def call(self, method: str, args: tuple, env_ids: Sequence[int]) -> list[Any]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _show_first_observations(self) -> None:
+        raise NotImplementedError
+
+    def _advance(self, actions: Any) -> None:
+        """Write observations, flags and `_rewards`, and count the step in `episode_length`."""
+        raise NotImplementedError
+
+    @property
+    def report(self) -> StepReport:
+        """What goes out with the next step."""
+        if self._report is None:
+            self._report = StepReport()
+        return self._report
+
+    def _write(self, arrays: dict[str, np.ndarray], rows: BufferRows, observation: Any) -> None:
+        """One environment's observation into a row, or a vector environment's into several."""
+        count = None if isinstance(rows, int) else len(self.env_ids if rows is ALL else rows)  # type: ignore[arg-type]
+        for leaf in self._leaves:
+            arrays[leaf.key][rows] = leaf.read(observation, count)
+
+    def _keep_last_info(self, row: int, info: Any) -> None:
+        self.report.add_info(self.env_ids[row], info)
+        if has_mask(info) and MASK_KEY not in self._out.observation:
+            self.report.warnings.append(_UNUSED_MASK)
+
+    def _interrupt(self, rows: BufferRows) -> None:
+        """End episodes at the observations that were set aside as the step began."""
+        out = self._out
+        out.done[rows] = out.truncated[rows] = out.interrupted[rows] = True
+        self._rewards[rows] = 0.0
+
+    def _recover(self, row: int, error: Exception, rebuild: Callable[[], None]) -> None:
+        if isinstance(error, Misfit):
+            raise UserError(f"Environment {self.env_ids[row]}: {error}") from error
+        if isinstance(error, bdb.BdbQuit):
+            raise debugger_has_quit() from error
+        text = "".join(traceback.format_exception(error))
+        self.report.failures.append(Failure(self.env_ids[row], f"raised {summary(error)}", text))
+        for attempts_left in reversed(range(MAX_BUILD_ATTEMPTS)):
+            try:
+                return rebuild()
+            except Exception as again:
+                if not attempts_left:
+                    raise cannot_build(again) from again
+        return None
+
+    def _name_non_finite(self, name: str, array: np.ndarray) -> None:
+        finite = np.isfinite(array).reshape(len(array), -1).all(axis=1)
+        for env_id in self._out.env_ids[~finite][:4]:
+            self.report.warnings.append(f"Environment {env_id} gave a non-finite {name}.")

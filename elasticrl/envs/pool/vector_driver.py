@@ -1,0 +1,92 @@
+"""Steps one vector environment for all the rows of a unit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import SyncVectorEnv
+
+from elasticrl.envs.adapters import protocols
+from elasticrl.envs.adapters.vectors import Vector, info_of
+from elasticrl.envs.pool.buffers import Buffers
+from elasticrl.envs.pool.builder import EnvBuilder
+from elasticrl.envs.pool.driver import ALL, Driver
+from elasticrl.envs.spaces.actions import batch_decoder
+from elasticrl.envs.spaces.observations import select
+
+
+class VectorDriver(Driver):
+    """Whatever the autoreset mode, a slot is reset in the step that ends its episode."""
+
+    def __init__(self, env_ids: range, buffers: Buffers, builder: EnvBuilder, env: Vector) -> None:
+        super().__init__(env_ids, buffers, builder)
+        self._vector = env
+        self._decode = batch_decoder(buffers.spaces.action)
+        # SyncVectorEnv wraps integers around as it joins them, so each slot's own are looked at.
+        is_sync = isinstance(env.env, SyncVectorEnv)
+        narrow = (
+            each for each in self._leaves if each.dtype.kind in "iu" and each.dtype != np.int64
+        )
+        self._narrow_leaves = [each for each in narrow if is_sync and not each.convert]
+
+    def call(self, method: str, args: tuple, env_ids: Sequence[int]) -> list[Any]:
+        env, start = self._vector.env, self.env_ids.start
+        self._builder.cursor[0] = start
+        slots = getattr(env.unwrapped, "envs", None)
+        if slots is not None:
+            return [protocols.call(slots[env_id - start], method, args) for env_id in env_ids]
+        if len(env_ids) < len(self.env_ids):
+            raise ValueError(f"{self.env_ids} is one vector environment: call all of it or none")
+        if hasattr(env.unwrapped, "call"):
+            answers = env.unwrapped.call(method, *args)
+            return [answers[env_id - start] for env_id in env_ids]
+        return [protocols.call(env, method, args)] * len(env_ids)
+
+    def close(self) -> None:
+        protocols.close(self._vector.env)
+
+    def _show_first_observations(self) -> None:
+        self._write(self._out.observation, ALL, self._vector.first_observations)
+
+    def _advance(self, actions: Any) -> None:
+        out = self._out
+        try:
+            observations, self._rewards[:], terminated, truncated, info = self._vector.env.step(
+                actions
+            )
+            self._write(out.observation, ALL, observations)
+            for leaf in self._narrow_leaves:
+                for observation in self._vector.env._env_obs:
+                    leaf.read(observation)
+            np.logical_or(terminated, truncated, out.done)
+            np.greater(out.done, terminated, out.truncated)
+            (ended,) = out.done.nonzero()
+            if len(ended):
+                self._next_episodes(ended, info)
+            out.episode_length += self._ones
+        except Exception as error:
+            self._report = None
+            self._interrupt(ALL)
+            self._recover(0, error, self._rebuild)
+
+    def _next_episodes(self, rows: np.ndarray, info: dict) -> None:
+        out, vector = self._out, self._vector
+        (cut,) = out.truncated.nonzero()
+        if vector.resets_itself:
+            for row in cut.tolist():
+                self._write(out.final_observation, row, select(info["final_obs"], row))
+            info = info.get("final_info", {})
+        elif len(cut):
+            for final, current in self._backups:
+                final[cut] = current[cut]
+        if info:
+            for row in rows:
+                self._keep_last_info(row, info_of(info, row))
+        if not vector.resets_itself and vector.reset_rows:
+            self._write(out.observation, rows, vector.reset_rows(rows))
+        self._strikes[rows] = 0
+
+    def _rebuild(self) -> None:
+        self.close()
+        self._vector = self._builder.vector(self.env_ids)
+        self._show_first_observations()

@@ -1,0 +1,1 @@
+"""Observations, actions and masks, as the pool's buffers hold them."""

@@ -1,0 +1,84 @@
+"""Action masks, which an environment gives in its observation or in its `info`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Space, Tuple
+
+from elasticrl.envs.spaces.actions import options_of
+from elasticrl.errors import UserError
+
+LONE_KEY = "state"
+MASK_KEY = "action_mask"
+
+
+class HiddenMask(Box):
+    """The space of a mask that travels with the observation, but that no model is shown."""
+
+
+def keyed(observation: Any) -> Mapping[str, Any]:
+    """With anything but a mapping under the key that the pool gives it. For spaces too."""
+    return observation if isinstance(observation, Mapping) else {LONE_KEY: observation}
+
+
+def observed(observations: Dict) -> Dict:
+    """What a model may be shown."""
+    if not isinstance(observations.get(MASK_KEY), HiddenMask):
+        return observations
+    return Dict([pair for pair in observations.items() if pair[0] != MASK_KEY])
+
+
+def has_mask(mapping: Any) -> bool:
+    return isinstance(mapping, Mapping) and MASK_KEY in mapping
+
+
+def masks_by_info(observation: Any, info: Any) -> bool:
+    return has_mask(info) and not has_mask(observation)
+
+
+def flat_mask(mask: Any, actions: Space | None) -> np.ndarray:
+    """An entry for each option of each choice, from a mask that may be nested like `actions`.
+
+    A part that has no mask, or None, is free.
+    """
+    if isinstance(actions, Dict) and isinstance(mask, Mapping):
+        if unknown := [key for key in mask if key not in actions.spaces]:
+            raise UserError(f"The {MASK_KEY} has '{unknown[0]}', which is no part of the action.")
+        return np.hstack([_part_mask(mask.get(key), part) for key, part in actions.items()])
+    if not isinstance(mask, tuple | list) or all(map(np.isscalar, mask)):
+        return _part_mask(None, actions) if mask is None and actions is not None else np.ravel(mask)
+    if isinstance(actions, Tuple) and len(mask) == len(actions):
+        return np.hstack(list(map(_part_mask, mask, actions.spaces)))
+    return np.hstack([flat_mask(each, None) for each in mask])
+
+
+def _part_mask(mask: Any, part: Space) -> np.ndarray:
+    size = sum(options_of(part))
+    flat = np.ones(size, np.int8) if mask is None else flat_mask(mask, part)
+    if flat.size != size:
+        raise UserError(
+            f"The {MASK_KEY} has {flat.size} entries for {part}, which has {size} options in all. "
+            "Give one for each."
+        )
+    return flat
+
+
+class InfoMasks:
+    """Puts the masks from `info` beside the observations."""
+
+    def __init__(self, actions: Space | None, first_info: Mapping) -> None:
+        self._actions = actions
+        self._any = flat_mask(first_info[MASK_KEY], actions)
+
+    def space(self, declared: Any) -> dict[str, Any]:
+        return {**keyed(declared), MASK_KEY: HiddenMask(0, 1, self._any.shape)}
+
+    def add(self, observation: Any, info: Any, is_last: bool = False) -> dict[str, Any]:
+        """No action follows a last observation, so it needs no mask of its own."""
+        if not (is_last or has_mask(info)):
+            raise ValueError(
+                f"the first info had an '{MASK_KEY}', so each that is acted on needs one"
+            )
+        mask = self._any if is_last else flat_mask(info[MASK_KEY], self._actions)
+        return {**keyed(observation), MASK_KEY: mask}

@@ -1,0 +1,102 @@
+"""Plays whole episodes with a fixed policy."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from elasticrl.envs import EnvPool, StepResult
+from elasticrl.envs.pool.report import GAME_LENGTH, GAME_RETURN
+from elasticrl.models.runner import Runner
+from elasticrl.models.stepping import Stepper
+
+#: An episode's `return` and `length`, and the numbers and the text in its last `info`.
+Record = dict[str, Any]
+
+
+class Played(NamedTuple):
+    """The episodes of one `Agent.play`."""
+
+    #: Each one's `return`, `length` and last `info`, in the order in which they ended.
+    records: list[Record]
+    #: How often each action was taken in them; None unless the actions are `Discrete`.
+    action_counts: list[int] | None
+
+    @property
+    def returns(self) -> list[float]:
+        """Each record's raw return."""
+        return [record["return"] for record in self.records]
+
+
+@torch.no_grad()
+def play_episodes(
+    pool: EnvPool,
+    runner: Runner,
+    episodes: int,
+    generator: torch.Generator | None,
+    on_episode: Callable[[float], None] = lambda _: None,
+    on_quota_met: Callable[[int], None] = lambda _: None,
+) -> Played:
+    """From a new pool of one batch. Without `generator`, actions are greedy.
+
+    Each environment has a fixed quota of its first episodes. Taking the first to finish overall
+    would favour short ones. With several agents an episode is a game, and its return their mean.
+    """
+    size, agents = pool.batch_size, pool.agents
+    quotas = np.zeros(size, np.int64)
+    first_rows = quotas[:: agents or 1]
+    first_rows[:] = [len(share) for share in np.array_split(range(episodes), len(first_rows))]
+    stepper = Stepper(runner, size, generator)
+    records: list[Record] = []
+    is_discrete = isinstance(runner.actions, spaces.Discrete) and not agents
+    in_progress = np.zeros((size, runner.distribution.num_logits), np.int64)
+    counts = np.zeros_like(in_progress[0])
+    actions = stepper.action[0].cpu().numpy()
+    while quotas.any():
+        result = pool.step(0, actions).arrays()
+        for row, own in (_games_ended if agents else _episodes_ended)(result):
+            if not quotas[row]:
+                continue
+            records.append(own | result.final_info.get(row, {}) | own)
+            counts += in_progress[row]
+            on_episode(own["return"])
+            quotas[row] -= 1
+            if not quotas[row]:
+                on_quota_met(row)
+        stepper.step(result.observation, result.reward, result.done)
+        actions = stepper.action[0].cpu().numpy()
+        if is_discrete:
+            in_progress[result.done] = 0
+            in_progress[result.env_ids, actions] += 1
+    return Played(records, counts.tolist() if is_discrete else None)
+
+
+def _episodes_ended(result: StepResult) -> Iterator[tuple[int, Record]]:
+    for row in np.flatnonzero(result.done & ~result.interrupted).tolist():
+        total, length = result.episode_return[row], result.episode_length[row]
+        yield row, {"return": float(total), "length": int(length)}
+
+
+def _games_ended(result: StepResult) -> Iterator[tuple[int, Record]]:
+    for row, info in sorted(result.final_info.items()):
+        if GAME_LENGTH in info:
+            yield row, {"return": info.pop(GAME_RETURN), "length": info.pop(GAME_LENGTH)}
+
+
+def summarise(played: Played) -> dict[str, Any]:
+    returns = played.returns
+    return {
+        "episodes": len(returns),
+        "mean_return": statistics.fmean(returns),
+        "median_return": statistics.median(returns),
+        "stderr": standard_error(returns),
+        "returns": returns,
+        **played._asdict(),
+    }
+
+
+def standard_error(values: Sequence[float]) -> float | None:
+    return statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else None

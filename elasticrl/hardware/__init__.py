@@ -1,0 +1,1 @@
+"""The cores, the memory and the GPUs that a process may use."""

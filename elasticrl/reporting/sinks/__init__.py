@@ -1,0 +1,1 @@
+"""Where a peer writes its rows: files, the terminal and experiment trackers."""
