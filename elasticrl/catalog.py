@@ -1,6 +1,5 @@
 """Builds the environment and the model that a config names."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,14 +13,12 @@ from elasticrl.envs.adapters.task_list import TaskList
 from elasticrl.envs.adapters.vectors import OneSlot
 from elasticrl.envs.adapters.wrappers import Wrapper, find_wrapper, wrapped
 from elasticrl.envs.config import listed_tasks
-from elasticrl.envs.factory import find_spec, parameters_of, probe
+from elasticrl.envs.factory import find_spec, probe
 from elasticrl.envs.family import Callables, Family, GymnasiumIds
 from elasticrl.envs.spaces.masks import observed
 from elasticrl.envs.spaces.observations import Leaf
 from elasticrl.errors import UserError, suggestion
 from elasticrl.models.contract import Model
-
-log = logging.getLogger(__name__)
 
 
 class Task(NamedTuple):
@@ -45,27 +42,12 @@ def find_task(config: Config) -> Task:
     if config.env.vectorized and not (family.vectorized or isinstance(family, GymnasiumIds)):
         raise UserError(f"{config.env.name} has no vector version: set env.vectorized=false.")
     create_env, vectorized = family.factory(), family.vectorized
-    if isinstance(family, GymnasiumIds):
-        _warn_of_text_for_switches(config)
     if config.env.wrappers:
         create_one = (lambda create=create_env: OneSlot(create(1))) if vectorized else create_env
         create_env, vectorized = with_wrappers(config, create_one), False
     found = probe(create_env, vectorized, config.env.observation_keys)
     assert found.action is not None
     return Task(create_env, vectorized, found.observation, found.action, found.leaves, found.agents)
-
-
-def _warn_of_text_for_switches(config: Config) -> None:
-    """It can come from Python, from quotes, or from an earlier release's checkpoint."""
-    env = config.env
-    for key, value in env.kwargs.items():
-        if isinstance(value, str):
-            parameters = parameters_of(env.name, config.outside.get(("environments", env.name)))
-            if key in parameters and isinstance(parameters[key].default, bool):
-                log.warning(
-                    "env.kwargs.%s is the text %r, which Python takes for %s. Give true or false.",
-                    *(key, value, str(bool(value)).lower()),
-                )
 
 
 def with_wrappers(config: Config, create_env: Callable[[], Any]) -> Callable[[], Any]:
@@ -82,6 +64,15 @@ def family_of(config: Config) -> Family:
     found = config.outside.get(("environments", name))
     if found is None and (point := registry.registered("environments", name)):
         found = config.component("environments", point.value)
+    is_in_script = name.startswith("__main__:") and ("environments", name) not in config.given
+    if is_in_script and (
+        not found or config.env_source not in (None, registry.source_digest(found))
+    ):
+        raise UserError(
+            f"env.name={name} was defined in the script that trained this run, and this program "
+            "has no such code. Pass it, as in elasticrl.load_run(savedir, env=...), or give "
+            f"env.name=SCRIPT:{name.partition(':')[2]}."
+        )
     if isinstance(found, type) and issubclass(found, Family):
         return found(config)
     if name.startswith(registry.UNIMPORTABLE):

@@ -56,6 +56,13 @@ def require_positive(config: object, *keys: str, or_zero: bool = False) -> None:
             raise UserError(f"{key} must be {'0 or more' if or_zero else 'above 0'}, not {value}.")
 
 
+def require_choice(key: str, value: str | None, valid: tuple[str, ...]) -> None:
+    if value is not None and value not in valid:
+        raise UserError(
+            f"{key} must be {' or '.join(valid)}, not '{value}'.{suggestion(value, valid)}"
+        )
+
+
 def require_between(config: object, low: float, high: float, *keys: str) -> None:
     """Refuse settings outside the closed range."""
     for key in keys:

@@ -1,6 +1,7 @@
 """Which settings are secrets, and how settings are shown or compared without them."""
 
 import hashlib
+import itertools
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -11,19 +12,28 @@ WITHHELD = "<withheld>"
 #: The keys and indices that lead to a value.
 Place = tuple[Any, ...]
 
-_PASSWORD = re.compile(r"pass_?(word|wd|phrase|code)|(^|_)(pwd?|pass|pin)$")
-_SECRET_TEXT = re.compile(
-    r"(^|_)(secrets?|credentials?|creds|auth|authorization|bearer)(_|$)"
-    r"|(?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_)(?<!mask_)token$|secret$|(^|_)(cookies?|dsn)$"
-    r"|(api|access|private|licen[cs]e|ssh|account|signing|encryption|app|client|service)_?key"
+#: Names that can only be a credential's.
+_CREDENTIAL = re.compile(
+    r"pass_?(word|wd|phrase|code)|^(pwd?|pass|pin|jwt)$"
+    r"|(^|_)(credentials?|creds|authorization)(_|$)"
+    r"|(api|access|auth|bearer|private|licen[cs]e|ssh|account|signing|encryption|app|client|service"
+    r"|session|refresh|secret|hf)_?(key|token|secret)"
 )
-#: A URL with a password or a signature, or how some services' tokens begin.
+#: Names that a game has too. With a value of some length, they count.
+_MAY_BE_ONE = re.compile(
+    r"(^|_)(secrets?|auth|bearer|jwt|(?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_)(?<!mask_)token)(_|$)"
+    r"|_(pwd?|pass|pin)$|(^|_)(cookies?|dsn)$|[a-z](token|secret)$"
+)
+#: A login, a URL with a signature, a command's option, or how some services' tokens begin.
 _SECRET_VALUE = re.compile(
-    r"://[^/\s:]*:[^/\s]*@|\b(password|passwd|pwd|secret|\w*token|api_?key|sig|signature)=\S"
-    r"|^Bearer \S|^(sk-|hf_|gh[opsu]_|github_pat_|glpat-|xox.-)[\w-]{16}|^A[KS]IA\w{16}$"
+    r"://[^/\s]+@|^[^\s:/]+:[^\s/]+@\w"
+    r"|\b(password|passwd|pwd|secret|\w*token|api_?key|sig|signature)=\S"
+    r"|--[\w-]*(password|token|secret|api-?key) \S|^(Bearer|Authorization:?) \S"
+    r"|^(sk-|hf_|gh[opsu]_|github_pat_|glpat-|xox.-)[\w-]{16}|^A[KS]IA\w{16}$"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY",
     re.IGNORECASE,
 )
+_RANDOM_LOOKING = re.compile(r"(?=.*\d.*\d)(?=.*[A-Za-z])\S{12,}")
 
 
 def words_of(key: object) -> str:
@@ -31,18 +41,27 @@ def words_of(key: object) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|\W+", "_", str(key)).lower()
 
 
+def is_credential(key: object) -> bool:
+    return bool(_CREDENTIAL.search(words_of(key)))
+
+
 def is_secret(key: object, value: Any) -> bool:
     """By its name, or by its looks. A mapping or a list is one if it has a secret's name."""
     if isinstance(value, bool | None) or value in ("", [], {}):
         return False
-    if _PASSWORD.search(words_of(key)):
+    if is_credential(key):
         return True
-    if isinstance(value, int | float):  # such as the secret of a guessing game
+    name = words_of(key)
+    if isinstance(value, int | float):  # such as the secret of a guessing game, or a reward
+        return isinstance(value, int) and value >= 10**6 and name in ("token", "key")
+    if _MAY_BE_ONE.search(name) and len(str(value)) > 3:
+        return True
+    if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+        return any(_SECRET_VALUE.search(f"{a} {b}") for a, b in itertools.pairwise(value))
+    if not isinstance(value, str):
         return False
-    return bool(
-        _SECRET_TEXT.search(words_of(key))
-        or (isinstance(value, str) and _SECRET_VALUE.search(value))
-    )
+    is_key = name.split("_")[-1] == "key" and _RANDOM_LOOKING.fullmatch(value)
+    return bool(is_key or _SECRET_VALUE.search(value))
 
 
 def holds_secret(key: object, value: Any) -> bool:
@@ -70,6 +89,12 @@ def disguised(flags: Mapping[str, Any], also: Collection[Place] = ()) -> dict[st
         return value
 
     return replaced({k: v for k, v in flags.items() if k != FROM_ENVIRONMENT}, shown)
+
+
+def masked(text: str, private: Collection[str]) -> str:
+    for each in sorted(private, key=len, reverse=True):
+        text = text.replace(each, WITHHELD)
+    return text
 
 
 def references_in(flags: Mapping[str, Any]) -> dict[Place, str]:

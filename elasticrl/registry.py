@@ -6,6 +6,7 @@ no installing.
 """
 
 import functools
+import inspect
 import pkgutil
 import sys
 import sysconfig
@@ -13,7 +14,7 @@ import zlib
 from fnmatch import fnmatchcase
 from importlib.metadata import EntryPoint, PathDistribution, entry_points
 from pathlib import Path
-from types import MappingProxyType
+from types import CodeType, MappingProxyType
 from typing import Any
 
 from elasticrl.errors import RunError, UserError, suggestion
@@ -43,6 +44,11 @@ def built_in(kind: str) -> tuple[EntryPoint, ...]:
 
 def names(kind: str) -> list[str]:
     return [point.name for point in (*built_in(kind), *entry_points(group=f"elasticrl.{kind}"))]
+
+
+def switches() -> list[str]:
+    """hihack's keys that bring a component in, as `use_kickstarting` does."""
+    return [point.name for point in built_in("switches")]
 
 
 def is_built_in(kind: str, name: str) -> bool:
@@ -115,6 +121,23 @@ def name_of(component: Any) -> str:
         ]
         name += f" {zlib.crc32(repr(sorted(plain, key=repr)).encode()):08x}"
     return f"{UNIMPORTABLE}{name}>"
+
+
+def source_digest(component: Any) -> str | None:
+    """Of a script's own code, or of a lambda: their names tell nothing apart."""
+    function = getattr(component, "func", component)
+    if not name_of(function).startswith(("__main__:", UNIMPORTABLE)):
+        return None
+    members = vars(function).values() if isinstance(function, type) else [function]
+    codes = [each.__code__ for each in members if inspect.isfunction(each)]
+    return f"{zlib.crc32(repr(list(map(_essence, codes))).encode()):08x}"
+
+
+def _essence(value: Any) -> Any:
+    """Its names and constants, which unlike its source every interpreter keeps."""
+    if isinstance(value, CodeType):
+        return value.co_names, list(map(_essence, value.co_consts))
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
 def _matching(points: Any, name: str) -> list[EntryPoint]:

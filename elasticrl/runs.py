@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from elasticrl.catalog import family_of
 from elasticrl.config import DEFAULT_CONFIG, Config, load_config
 from elasticrl.config.composing import dotted
 from elasticrl.config.stored import config_of, stored_beside
@@ -177,7 +176,7 @@ def load_run(savedir: PathLike, **settings: Any) -> Run:
     checkpoint = _description(folder)
     config = config_of(checkpoint, changes=settings)
     for key in checkpoint["flags"].keys() - vars(config).keys():
-        if not hasattr(config, key):  # the key of a component that cannot be imported here
+        if not hasattr(config, key):  # of a component that is not in use, or not to be had here
             setattr(config, key, checkpoint["flags"][key])
     if Path(config.localdir).is_relative_to(config.savedir):  # the folder may have been moved
         config.localdir = str(on_disk(folder) / Path(config.localdir).relative_to(config.savedir))
@@ -208,8 +207,7 @@ def _configured(recipe: PathLike | None, settings: Mapping[str, Any]) -> Config:
         settings = {"env.vectorized": False} | settings
     if recipe is not None or not any(key.partition(".")[0] == "env" for key in settings):
         return load_config(os.fspath(recipe or DEFAULT_CONFIG), changes=settings)
-    first = load_config(None, changes={"model": "auto"} | dict(settings))
-    return load_config(None, changes={"model": family_of(first).default_model} | dict(settings))
+    return load_config(None, changes=settings)
 
 
 def _finished_run(config: Config) -> Run:

@@ -181,4 +181,8 @@ def load_weights(model: Model, checkpoint: Checkpoint, path: PathLike, cure: str
     weights = checkpoint["learner_state"]["model"]
     if reason := misfit(model, weights):
         raise UserError(f"{path} does not fit this model: {reason}. {cure}".strip())
-    model.load_state_dict(weights)
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:  # a buffer is missing, and the model cannot do without it
+        reason = str(error).splitlines()[-1].strip()
+        raise UserError(f"{path} does not fit this model: {reason} {cure}".strip()) from error

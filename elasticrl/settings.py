@@ -55,6 +55,10 @@ def own_fields(settings: type) -> Iterator[dataclasses.Field]:
         yield from (field for field in dataclasses.fields(settings) if field.name in declared)
 
 
+def has_default(field: dataclasses.Field) -> bool:
+    return not field.default is field.default_factory is dataclasses.MISSING
+
+
 def roles_of(schema: type, usual_roles: Mapping[type, Role]) -> dict[str, Role]:
     """By key. A subclass that changes a default keeps its role."""
     roles: dict[str, Role] = {}

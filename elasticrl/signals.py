@@ -9,7 +9,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 
-LEAVE_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP)
+LEAVE_SIGNALS = (
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGXCPU,
+)
 # One Ctrl-C can arrive twice: from the terminal, and again from a wrapper that passes it on.
 SAME_CTRL_C_SECONDS = 0.25
 _PR_SET_PDEATHSIG = 1

@@ -192,10 +192,10 @@ def overhead(rounds, seconds):
 
 
 def nethack_env():
-    from elasticrl.nethack.config import NetHackConfig
+    from elasticrl.nethack.config import GameConfig
     from elasticrl.nethack.environment import nethack_factory
 
-    return nethack_factory("challenge", NetHackConfig(), None, {})
+    return nethack_factory("challenge", GameConfig(), None, {})
 
 
 def nethack(rounds, seconds):

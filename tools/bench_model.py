@@ -27,9 +27,10 @@ from torch import Tensor
 from elasticrl.models.contract import Tensors
 from elasticrl.models.fast.dense import Product
 from elasticrl.models.fast.paths import FastPath, PlainPath
-from elasticrl.nethack.config import NetHackConfig
+from elasticrl.nethack.config import GameConfig
 from elasticrl.nethack.dataset import DatasetConfig, GameStream, select_games
 from elasticrl.nethack.environment import TASKS, nethack_factory
+from elasticrl.nethack.model_config import HihackConfig
 from elasticrl.nethack.models import CDGPT5
 
 KEYS = CDGPT5.observation_keys
@@ -42,7 +43,7 @@ Part = Callable[[Tensors, PlainPath], Tensor]
 def played(task: str, steps: int, lanes: int) -> Iterator[Tensors]:
     """Unrolls of random play, which is what an untrained policy sees."""
     rng = np.random.default_rng(0)
-    create_env = nethack_factory(task, NetHackConfig(), None, {})
+    create_env = nethack_factory(task, GameConfig(), None, {})
 
     def lane_frames(seed: int) -> Iterator[dict[str, np.ndarray]]:
         with create_env() as env:
@@ -216,9 +217,7 @@ def main() -> None:
     observations = spaces.Dict({key: spaces.Box(0, 255) for key in KEYS})
     models = {}
     for form in ("fast", "plain"):
-        config = NetHackConfig(
-            cdgpt5_xxl_decoder=arguments.xxl_decoder, plain_model=form == "plain"
-        )
+        config = HihackConfig(cdgpt5_xxl_decoder=arguments.xxl_decoder, plain_model=form == "plain")
         models[form] = CDGPT5(observations, spaces.Discrete(121), config)
 
     shape = arguments.unroll_length + 1, arguments.batch_size

@@ -29,11 +29,11 @@ class KickstartingConfig:
 
 @dataclass
 class RndConfig:
-    #: RND: the reward for a frame whose prediction error is the run's mean.
+    #: The reward for a frame whose prediction error is the run's mean.
     rnd_reward: float = 0.01
-    #: RND: weight of the predictor's loss.
+    #: Weight of the predictor's loss.
     rnd_cost: float = 1.0
-    #: RND: width of its two networks.
+    #: Width of its two networks.
     rnd_size: int = 128
 
     def check(self) -> None:
@@ -43,13 +43,13 @@ class RndConfig:
 
 @dataclass
 class E3bConfig:
-    #: E3B: the reward for a bonus of one standard deviation, over the run.
+    #: The reward for a bonus of one standard deviation, over the run.
     e3b_reward: float = 0.01
-    #: E3B: weight of the loss that trains its features to tell which action was taken.
+    #: Weight of the loss that trains its features to tell which action was taken.
     e3b_cost: float = 1.0
-    #: E3B: the number of features. Each environment keeps a square matrix of this side.
+    #: The number of features. Each environment keeps a square matrix of this side.
     e3b_size: int = 64
-    #: E3B: added to the diagonal of each episode's covariance.
+    #: Added to the diagonal of each episode's covariance.
     e3b_ridge: float = 0.1
 
     def check(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from elasticrl.errors import UserError, require_between, require_positive
 from elasticrl.settings import setting
 
+ADAM_KEYS = ("adam_beta1", "adam_beta2", "adam_eps")
 RMSPROP_KEYS = ("rms_alpha", "rms_epsilon", "rms_momentum")
 
 
@@ -29,11 +30,11 @@ class OptimizerConfig:
     #: As torch's optimizer of that name applies it: decoupled for `adamw` and `muon`.
     weight_decay: float = 0.0
     #: Decay of RMSprop's mean squared gradient.
-    rms_alpha: float = setting(0.99, agree=False)
+    rms_alpha: float = 0.99
     #: Added to RMSprop's denominator.
-    rms_epsilon: float = setting(1e-6, agree=False)
+    rms_epsilon: float = 1e-6
     #: RMSprop's momentum.
-    rms_momentum: float = setting(0.0, agree=False)
+    rms_momentum: float = 0.0
     #: The group's mean gradient is scaled down to this norm. Null or 0 turns that off.
     grad_norm_clipping: float | None = 4.0
 
@@ -41,14 +42,20 @@ class OptimizerConfig:
         require_positive(self, "total_steps", "adam_eps")
         require_positive(self, "adam_learning_rate", "grad_norm_clipping", or_zero=True)
         require_between(self, 0, 0.9999999, "adam_beta1", "adam_beta2")
-        require_positive(self, "weight_decay", *OptimizerConfig.also_agreed(self), or_zero=True)
+        require_positive(self, "weight_decay", *RMSPROP_KEYS, or_zero=True)
 
-    def also_agreed(self) -> list[str]:
-        return list(RMSPROP_KEYS) if self.optimizer == "rmsprop" else []
+    def keys_not_read(self) -> list[tuple[str, str]]:
+        idle = (
+            [] if self.optimizer == "rmsprop" else [(k, "optimizer=rmsprop") for k in RMSPROP_KEYS]
+        )
+        is_adam = self.optimizer in ("adam", "adamw", "muon")
+        return idle if is_adam else idle + [(key, "optimizer=adam") for key in ADAM_KEYS]
 
 
 @dataclass
-class ActorCriticConfig(OptimizerConfig):
+class LearnerConfig(OptimizerConfig):
+    """What every algorithm has."""
+
     #: `appo`, `impala` (APPO without its policy clip), `ppo`, another registered name, or
     #: `package.module:Class`.
     algorithm: str = "appo"
@@ -66,10 +73,16 @@ class ActorCriticConfig(OptimizerConfig):
     micro_batch_size: int | None = setting(None, agree=False)
     #: The discount factor.
     discounting: float = 0.999
-    #: V-trace's trace decay.
-    lambda_: float = 1.0
     #: Multiplies rewards, before anything else.
     reward_scale: float = 1.0
+
+    def check(self) -> None:
+        require_positive(self, "unroll_length", "batch_size", "micro_batch_size")
+        require_between(self, 0, 1, "discounting")
+
+
+@dataclass
+class ActorCriticConfig(LearnerConfig):
     #: Divide rewards by the root mean square of the running discounted return.
     rms_reward_norm: bool = True
     #: Clip rewards to plus or minus this, after normalising. Null or 0 turns that off.
@@ -78,10 +91,6 @@ class ActorCriticConfig(OptimizerConfig):
     normalize_advantages: bool = True
     #: Take that mean and deviation from the group's running statistic, not from the batch.
     use_global_advantage_norm: bool = False
-    #: APPO keeps the probability ratio within a factor of 1 plus this. Null or 0 gives IMPALA.
-    appo_clip_policy: float | None = 0.1
-    #: The baseline gains nothing by moving further than this from the actor's. Null or 0 is off.
-    appo_clip_baseline: float | None = 1.0
     #: Weight of half the baseline's mean squared error.
     baseline_cost: float = 1.0
     #: Weight of the entropy bonus.
@@ -90,33 +99,47 @@ class ActorCriticConfig(OptimizerConfig):
     rl_loss_coeff: float = 1.0
 
     def check(self) -> None:
-        require_positive(self, "unroll_length", "batch_size", "micro_batch_size")
-        require_between(self, 0, 1, "discounting", "lambda_")
-        clips = ("reward_clip", "appo_clip_policy", "appo_clip_baseline")
         weights = ("baseline_cost", "entropy_cost", "rl_loss_coeff")
-        require_positive(self, *clips, *weights, or_zero=True)
+        require_positive(self, "reward_clip", *weights, or_zero=True)
         if self.normalize_advantages and self.unroll_length * self.batch_size < 2:
             raise UserError("normalize_advantages needs 2 steps a batch: raise batch_size.")
 
 
 @dataclass
+class ImpalaConfig(ActorCriticConfig):
+    #: V-trace's trace decay.
+    lambda_: float = 1.0
+    #: APPO keeps the probability ratio within a factor of 1 plus this. Null or 0 gives IMPALA.
+    appo_clip_policy: float | None = 0.1
+    #: The baseline gains nothing by moving further than this from the actor's. Null or 0 is off.
+    appo_clip_baseline: float | None = 1.0
+
+    def check(self) -> None:
+        require_between(self, 0, 1, "lambda_")
+        require_positive(self, "appo_clip_policy", "appo_clip_baseline", or_zero=True)
+
+    def keys_not_read(self) -> list[tuple[str, str]]:
+        return [("appo_clip_policy", "algorithm=appo")] if self.algorithm == "impala" else []
+
+
+@dataclass
 class PpoConfig(ActorCriticConfig):
-    #: PPO: passes over each rollout, which has an unroll for each of the peer's environments.
+    #: Passes over each rollout, which has an unroll for each of the peer's environments.
     ppo_epochs: int = 4
-    #: PPO: the probability ratio gains nothing beyond 1 plus or minus this.
+    #: The probability ratio gains nothing beyond 1 plus or minus this.
     ppo_clip: float = 0.2
-    #: PPO: the baseline gains nothing by moving further than this. Null or 0 turns that off.
+    #: The baseline gains nothing by moving further than this. Null or 0 turns that off.
     ppo_clip_baseline: float | None = None
-    #: PPO: GAE's trace decay.
+    #: GAE's trace decay.
     gae_lambda: float = 0.95
-    #: PPO: drop the rest of a rollout's epochs once an update's approximate KL is above this.
+    #: Drop the rest of a rollout's epochs once an update's approximate KL is above this.
     target_kl: float | None = None
 
     def check(self: Any) -> None:
         require_positive(self, "ppo_epochs", "ppo_clip", "target_kl")
         require_positive(self, "ppo_clip_baseline", or_zero=True)
         require_between(self, 0, 1, "gae_lambda")
-        if self.algorithm_is("ppo") and self.num_envs % self.batch_size:
+        if self.num_envs % self.batch_size:
             raise UserError(
                 f"PPO cuts its {self.num_envs} unrolls (actor_batch_size x num_actor_batches) into "
                 f"minibatches of batch_size, so {self.batch_size} does not fit. Use a divisor."

@@ -16,7 +16,7 @@ from elasticrl.algorithms.actor_critic import (
     steps_in,
     sum_of_means,
 )
-from elasticrl.algorithms.config import ActorCriticConfig
+from elasticrl.algorithms.config import ImpalaConfig
 from elasticrl.algorithms.contract import Batch, Loss, Parts
 from elasticrl.algorithms.presence import counted, presence
 from elasticrl.algorithms.unrolls import Unrolls
@@ -29,9 +29,10 @@ LOG_RATIO, TARGET = "_log_ratio", "_target"
 class Impala(ActorCritic):
     """APPO, unless `algorithm` is `impala` or `appo_clip_policy` is off."""
 
-    Settings = ActorCriticConfig
+    Settings = ImpalaConfig
+    config: ImpalaConfig
 
-    def __init__(self, parts: Parts, config: ActorCriticConfig) -> None:
+    def __init__(self, parts: Parts, config: ImpalaConfig) -> None:
         super().__init__(parts, config, config.batch_size)
 
     def loss(self, frames: Tensors, outputs: Tensors, normaliser: Normaliser | None) -> Tensors:

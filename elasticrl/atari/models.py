@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from elasticrl.errors import UserError
-from elasticrl.models.config import ModelConfig
+from elasticrl.models.config import LstmConfig
 from elasticrl.models.contract import Model, Policy, State, Tensors
 from elasticrl.models.cores import EpisodicLSTM
 
@@ -26,9 +26,10 @@ def _block(channels: int) -> nn.Sequential:
 class ImpalaResNet(Model):
     """Reads a channels-first uint8 image, the clipped reward and the previous action."""
 
+    Settings = LstmConfig
     observation_keys = ("state",)
 
-    def __init__(self, observations: spaces.Dict, actions: spaces.Space, config: ModelConfig):
+    def __init__(self, observations: spaces.Dict, actions: spaces.Space, config: LstmConfig):
         super().__init__()
         shape = observations["state"].shape or ()
         if len(shape) != 3 or shape[0] > shape[2] or not isinstance(actions, spaces.Discrete):

@@ -21,11 +21,13 @@ from omegaconf import DictConfig
 
 from elasticrl.cli.lifetime import Train, run_until_stopped
 from elasticrl.cli.pinning import is_secret_word, literal
-from elasticrl.cli.settings import config_from
-from elasticrl.config import Config
+from elasticrl.cli.settings import config_file, config_from
+from elasticrl.config import DEFAULT_CONFIG, Config
+from elasticrl.config.filling import naming_keys
 from elasticrl.config.limits import check_override
-from elasticrl.config.loading import DEFAULT_CONFIG, NAMING_KEYS
+from elasticrl.config.loading import is_a_forks
 from elasticrl.config.overrides import hydra_cause, is_for_hydra, key_of, quoted
+from elasticrl.config.unread import excuses, require_read
 from elasticrl.errors import UserError
 from elasticrl.files import on_disk
 from elasticrl.privacy import fingerprint
@@ -47,8 +49,13 @@ def run_all(args: argparse.Namespace, train: Train) -> int:
     if "env.name" in sweeps:  # which then cannot name the grid
         base.config_name = base.config_name or DEFAULT_CONFIG
     # A swept component may be what declares another key.
-    named = [f"{key}={values[0]}" for key, values in sweeps.items() if key in NAMING_KEYS]
-    unswept = config_from(base, *named)
+    named = [f"{key}={values[0]}" for key, values in sweeps.items() if key in naming_keys()]
+    unswept = config_from(base, *named, among_others=bool(sweeps))
+    if sweeps and not unswept.connect and is_a_forks(config_file(base)):
+        raise UserError(
+            "That file is a fork's, and jobs in folders of their own would begin from nothing. "
+            f"Make a fork for each: elasticrl fork {unswept.savedir} NEW_SAVEDIR KEY=VALUE"
+        )
     folder = on_disk(unswept.savedir) / "multirun"
     jobs = _jobs(base, sweeps, unswept.savedir)
     ours = [
@@ -110,7 +117,9 @@ def _jobs(
 ) -> dict[str, list[str]]:
     """Each job's own overrides, by its name. A mistake in any is refused before one starts."""
     choices = ([f"{key}={value}" for value in values] for key, values in sweeps.items())
-    grid = {picks: config_from(base, *picks) for picks in itertools.product(*choices) if picks}
+    every = filter(None, itertools.product(*choices))
+    grid = {picks: config_from(base, *picks, among_others=True) for picks in every}
+    require_read(*(config.unread for config in grid.values()))
     _require_one_experiment_in_a_group(grid.values())
     savedirs = Counter(config.savedir for config in grid.values())
     plain_names = Counter(_for_hydra(",".join(picks)) for picks in grid)
@@ -121,7 +130,7 @@ def _jobs(
         if plain_names[_for_hydra(whole)] > 1 or len(os.fsencode(name)) > MOST_NAME_BYTES:
             start = name.encode(errors="replace")[:200].decode(errors="ignore")
             name = f"{start}-{zlib.crc32(os.fsencode(whole)):08x}"
-        jobs[_for_hydra(name)] = own = list(picks)
+        jobs[_for_hydra(name)] = own = [*picks, *excuses(config)]
         # Jobs that connect to a broker are peers of one run. Others would resume each other's.
         if not config.connect and (config.savedir == unswept or savedirs[config.savedir] > 1):
             own.append(literal("savedir", f"{config.savedir}/{name}"))
@@ -136,7 +145,7 @@ def _discreet(pick: str) -> str:
 
 
 def _require_one_experiment_in_a_group(configs: Iterable[Config]) -> None:
-    firsts: dict[tuple[str, str], dict[str, Any]] = {}
+    firsts: dict[tuple[str | None, str], dict[str, Any]] = {}
     for config in (each for each in configs if each.connect):
         terms = config.update_settings(also=["seed"])
         first = firsts.setdefault((config.connect, group_name(config)), terms)

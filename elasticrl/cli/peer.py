@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="job",
         metavar="job",
-        help="print every setting as YAML, this run's first, and do not train",
+        help="print this run's settings as YAML, and do not train",
     )
     parser.add_argument(
         "--multirun", "-m", action="store_true", help="run each combination of key=a,b with Hydra"

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def peer_arguments(args: argparse.Namespace, config: "Config") -> list[str]:
     """The user's own words, and then the run's name and paths as they were worked out here."""
-    from elasticrl.config.loading import config_options
+    from elasticrl.config.yaml_files import config_options
 
     keys = ["project", "group", *(key for key in config.paths() if key != "localdir")]
     pinned = [literal(key, getattr(config, key)) for key in keys]
@@ -31,12 +31,12 @@ def literal(key: str, text: str) -> str:
 def is_secret_word(word: str) -> bool:
     """Whether `key=value` has a secret in it, at any depth."""
     from elasticrl.config.overrides import parse_value
-    from elasticrl.config.typed import Typed
+    from elasticrl.config.values import read
     from elasticrl.nest import map_leaves
 
     key, _, text = word.partition("=")
     value = parse_value(key, text, is_text=not text.startswith(("{", "[")))
-    value = map_leaves(lambda leaf: leaf.value if isinstance(leaf, Typed) else leaf, value)
+    value = map_leaves(lambda leaf: read(key, leaf, bool, float), value)
     for part in reversed(key.split(".")[1:]):
         value = {part: value}
     return holds_secret(key.partition(".")[0], value)

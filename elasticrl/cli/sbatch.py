@@ -97,11 +97,16 @@ def run(args: argparse.Namespace) -> int:
 
 def _keys(args: argparse.Namespace) -> list[str]:
     """With those of the components that the command line names."""
-    from elasticrl.config.loading import NAMING_KEYS, load_config
+    from elasticrl.config import load_config
+    from elasticrl.config.composing import readers
+    from elasticrl.config.filling import naming_keys
     from elasticrl.config.overrides import key_of
 
-    naming = [word for word in args.passed_through if key_of(word) in NAMING_KEYS]
-    return [*load_config(config_name(args), args.config_path, naming, checked=False).to_flags()]
+    keys = naming_keys()
+    naming = [word for word in args.passed_through if key_of(word) in keys]
+    options = {"checked": False, "among_others": True}
+    config = load_config(config_name(args), args.config_path, naming, None, **options)
+    return [*config.to_flags(), *readers()]
 
 
 def _peers(args: argparse.Namespace, config: "Config", options: list[str]) -> "Script":

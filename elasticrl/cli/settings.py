@@ -28,10 +28,12 @@ def add_config_file_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def config_from(args: argparse.Namespace, *more: str) -> "Config":
+def config_from(args: argparse.Namespace, *more: str, **options: bool) -> "Config":
     from elasticrl.config import load_config
 
-    return load_config(config_name(args), args.config_path, [*args.overrides, *more])
+    return load_config(
+        config_name(args), args.config_path, [*args.overrides, *more], None, **options
+    )
 
 
 def config_name(args: argparse.Namespace) -> str | None:
@@ -42,6 +44,7 @@ def config_name(args: argparse.Namespace) -> str | None:
 
 
 def config_file(args: argparse.Namespace) -> Path:
-    from elasticrl.config.loading import DEFAULT_CONFIG, find_config_file
+    from elasticrl.config import DEFAULT_CONFIG
+    from elasticrl.config.yaml_files import find_config_file
 
     return find_config_file(args.config_name or DEFAULT_CONFIG, args.config_path)

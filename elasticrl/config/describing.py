@@ -1,6 +1,5 @@
-"""A run's settings for people to read: those that it uses come first."""
+"""A run's settings for people to read: its components' come first."""
 
-import dataclasses
 import inspect
 import json
 import re
@@ -8,26 +7,21 @@ import textwrap
 
 from omegaconf import OmegaConf
 
-from elasticrl.config.schema import CORE, Config, settings_of
+from elasticrl.config.schema import Config
 from elasticrl.envs.config import EnvConfig
-from elasticrl.errors import UserError
-from elasticrl.privacy import FROM_ENVIRONMENT
+from elasticrl.settings import own_fields
 
 
 def keys_in_use(config: Config) -> list[str]:
     """Its components' keys, and then the trainer's."""
-    keys = ["env", "model", "algorithm", "addons"]
-    for settings in (*filter(None, map(settings_of, _components(config))), *CORE):
-        keys += [field.name for field in dataclasses.fields(settings)]
-    return list(dict.fromkeys(keys))
+    keys, read = ["env", "model", "algorithm", "addons"], config.keys_read()
+    keys += [field.name for settings in type(config).__mro__ for field in own_fields(settings)]
+    return [key for key in dict.fromkeys(keys) if key in read]
 
 
 def as_yaml(config: Config) -> str:
     flags = config.to_flags()
-    flags.pop(FROM_ENVIRONMENT, None)
-    used = {key: flags.pop(key) for key in keys_in_use(config)}
-    rest = "\n# For components that this run does not use.\n"
-    return OmegaConf.to_yaml(used) + rest + OmegaConf.to_yaml(flags)
+    return OmegaConf.to_yaml({key: flags[key] for key in keys_in_use(config)})
 
 
 def as_help(config: Config) -> str:
@@ -38,7 +32,7 @@ def as_help(config: Config) -> str:
     meanings |= {f"env.{key}": text for key, text in comments_of(EnvConfig).items()}
     used = {f"env.{key}": value for key, value in flags["env"].items()}
     used |= {key: flags[key] for key in keys_in_use(config) if key != "env"}
-    lines = ["settings that this run uses (--cfg shows the others too):"]
+    lines = ["settings that this run uses:"]
     for key, value in used.items():
         lines.append(f"  {key}={value if isinstance(value, str) else json.dumps(value)}")
         lines += textwrap.wrap(
@@ -55,12 +49,3 @@ def comments_of(settings: type) -> dict[str, str]:
         return {}
     found = re.findall(r"((?:^ +#:.*\n)+)^ +(\w+): ", source, re.MULTILINE)
     return {key: " ".join(comment.replace("#:", "").split()) for comment, key in found}
-
-
-def _components(config: Config) -> list[object]:
-    found = [config.model_builder()]
-    found += [config.component(kind, name) for kind, name in config.learning_components()]
-    try:
-        return [config.component("environments", config.env.name), *found]
-    except UserError:  # a Gymnasium id
-        return found

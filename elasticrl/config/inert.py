@@ -17,11 +17,16 @@ _HARMLESS_CALLS = re.compile(
 )
 
 
-def only_defines(module: str, name: str | None, not_in: Path | None) -> bool:
-    """Whether it and its packages do, and it has the class `name`, or with None any class.
+def came_with(module: str, folder: Path) -> bool:
+    """Whether its top package lies in that folder, or the folder in the package."""
+    spec = _find(module.partition(".")[0], None)
+    places = [*(spec.submodule_search_locations or [str(spec.origin)])] if spec else []
+    paths = (Path(each).resolve() for each in places)
+    return any(each.is_relative_to(folder) or folder.is_relative_to(each) for each in paths)
 
-    No file in or below `not_in` passes.
-    """
+
+def only_defines(module: str, name: str | None) -> bool:
+    """Whether it and its packages do, and it has the class `name`, or with None any class."""
     spec, tree, parts = None, None, module.split(".")
     for depth in range(1, len(parts) + 1):
         if (spec := _find(".".join(parts[:depth]), spec)) is None:
@@ -29,7 +34,7 @@ def only_defines(module: str, name: str | None, not_in: Path | None) -> bool:
         if not spec.has_location or (spec.name in sys.modules and depth < len(parts)):
             continue  # a namespace package, or one that has been run already
         file = Path(str(spec.origin)).resolve()
-        if file.suffix != ".py" or (not_in and file.is_relative_to(not_in)):
+        if file.suffix != ".py":
             return False
         try:
             tree = ast.parse(file.read_bytes())

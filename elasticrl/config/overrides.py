@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import QuotedString
 from hydra.errors import HydraException
 
 from elasticrl.config.limits import check_override
-from elasticrl.config.typed import typed
+from elasticrl.config.values import as_key, word
 from elasticrl.errors import UserError
-from elasticrl.nest import map_leaves
 
-_NOT_TEXT = ("null", "true", "false", "inf", "nan")
+_MARK = "?|?"
+#: A text in quotes, which is passed over; or else what comes before a word that has none.
+_BARE_WORD = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|[\[{,:]\s*(?=[^\s\[\]{}'"])""")
 
 
 def key_of(override: str) -> str:
@@ -36,26 +36,27 @@ def parse_value(key: str, text: str, *, is_text: bool) -> Any:
     """By Hydra's grammar, except that text needs no quotes, whatever it holds."""
     is_quoted = re.fullmatch(r"""(['"]).*\1""", text, re.DOTALL)
     check_override(key, "" if is_text or is_quoted else text)
-    if is_text and not is_quoted:
-        return None if text == "null" else typed(text, text, in_file=False)
-    if re.fullmatch(r"0|[1-9][0-9]{0,99}", text):
-        return int(text)
+    if not is_quoted and (is_text or not re.search(r"[,\[{(\\]", text)):
+        return word(text if is_text else text.strip())
+    # Hydra reads numbers and forgets quotes, unless each bare word has a mark to make it text.
+    is_nested = text.lstrip().startswith(("[", "{"))
+    marked = _BARE_WORD.sub(lambda at: at[1] or at[0] + _MARK, text) if is_nested else text
     try:
-        parsed = OverridesParser.create().parse_override(f"key={text}")
+        parsed = OverridesParser.create().parse_override(f"key={marked}")
     except HydraException:
-        return typed(text, text, in_file=False)
+        return word(text)
     if parsed.is_sweep_override():
         raise UserError(f"'{text}' is several values. Add --multirun to run each of them.")
-    value = parsed._value  # `value()` forgets which words had quotes
-    if isinstance(value, int | float):
-        return typed(text.strip(), value, in_file=False)
-    return map_leaves(_word, value)
+    return _unmarked(parsed.value())
 
 
-def _word(value: Any) -> Any:
-    if isinstance(value, QuotedString):
-        return value.text
-    return typed(value, value, in_file=False) if isinstance(value, str) else value
+def _unmarked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {as_key(_unmarked(key)): _unmarked(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_unmarked, value))
+    is_bare = isinstance(value, str) and _MARK in value
+    return word(value.replace(_MARK, "")) if is_bare else value
 
 
 def quoted(text: str) -> str:
@@ -67,7 +68,7 @@ def spelled(value: Any) -> str:
     """What `parse_value` reads as exactly this."""
     if isinstance(value, str):
         is_plain = re.fullmatch(r"[A-Za-z][\w./-]*", value, re.ASCII)
-        return value if is_plain and value.lower() not in _NOT_TEXT else quoted(value)
+        return value if is_plain and word(value) == value else quoted(value)
     if isinstance(value, list):
         return f"[{','.join(map(spelled, value))}]"
     if isinstance(value, dict):
@@ -78,11 +79,11 @@ def spelled(value: Any) -> str:
 def as_words(values: Mapping[str, Any]) -> str:
     """Settings as a user would type them into a shell."""
 
-    def word(value: Any) -> str:
+    def typed(value: Any) -> str:
         is_name = isinstance(value, str) and re.fullmatch(r"[\w.]+:[\w./-]+", value, re.ASCII)
         return value if is_name else spelled(value)
 
-    words = shlex.join(f"{key}={word(value)}" for key, value in values.items())
+    words = shlex.join(f"{key}={typed(value)}" for key, value in values.items())
     return words if words.isprintable() else ascii(words)
 
 

@@ -1,8 +1,8 @@
-"""Every key, as the union of the components' own dataclasses."""
+"""What every run's settings have, and what can be asked of them."""
 
-import contextlib
 import copy
 import dataclasses
+import functools
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 from elasticrl import registry
-from elasticrl.algorithms.config import RMSPROP_KEYS, ActorCriticConfig, PpoConfig
+from elasticrl.algorithms.config import LearnerConfig
 from elasticrl.cluster.config import ClusterConfig
 from elasticrl.config.overrides import as_words
 from elasticrl.config.peer import PeerConfig
@@ -18,23 +18,13 @@ from elasticrl.config.schedules import check_schedules
 from elasticrl.envs.config import EnvConfig, TaskListConfig, task_names
 from elasticrl.errors import UserError
 from elasticrl.models.config import ModelConfig
-from elasticrl.privacy import FROM_ENVIRONMENT, Place, by_place, disguised, replaced
+from elasticrl.privacy import FROM_ENVIRONMENT, Place, by_place, disguised, is_secret, replaced
 from elasticrl.reporting.config import ReportingConfig
 from elasticrl.run.config import CheckpointConfig
-from elasticrl.settings import LOCAL, Role, roles_of
+from elasticrl.settings import Role, roles_of
 
 #: By kind and name.
 Components = Mapping[tuple[str, str], Any]
-#: What every run uses.
-CORE = (
-    ModelConfig,
-    ActorCriticConfig,
-    TaskListConfig,
-    PeerConfig,
-    CheckpointConfig,
-    ClusterConfig,
-    ReportingConfig,
-)
 
 
 class Reference(NamedTuple):
@@ -51,60 +41,68 @@ class Doubts(NamedTuple):
 
     source: object = None
     values: Mapping[str, Any] = MappingProxyType({})
+    #: For a component's own setting, the key that names the component.
+    owners: Mapping[str, str] = MappingProxyType({})
 
 
-def settings_of(component: Any) -> type | None:
-    found = getattr(getattr(component, "func", component), "Settings", None)  # of a partial too
-    return found if isinstance(found, type) else None
+def settings_of(component: Any) -> list[type]:
+    """Its `Settings`, and those of the classes that it derives from."""
+    component = getattr(component, "func", component)  # of a partial
+    found = (getattr(each, "Settings", None) for each in getattr(component, "__mro__", [component]))
+    return [each for each in dict.fromkeys(found) if isinstance(each, type)]
 
 
-def without_ancestors(classes: Sequence[type]) -> list[type]:
-    return [each for each in classes if not any(each in other.__mro__[1:] for other in classes)]
+@dataclass(eq=False)
+class Config(
+    ModelConfig,
+    LearnerConfig,
+    TaskListConfig,
+    PeerConfig,
+    CheckpointConfig,
+    ClusterConfig,
+    ReportingConfig,
+):
+    """The core's keys. A run's schema also derives from the `Settings` of its components.
 
-
-@dataclass
-class UnusedConfig:
-    """Keys of hihack's config that do nothing in its own trainer, and nothing here either."""
-
-    default_role = LOCAL
-
-    #: A label for the logged config.
-    exp_point: str = "point-A"
-    #: A label for the logged config.
-    exp_set: str = "experiment-set"
-    #: Not used.
-    dataset_reset: int = 0
-    #: Not used: see `rms_reward_norm`.
-    normalize_reward: bool = False
-    #: Not used: a hard Gumbel-softmax draw is the same at any temperature.
-    gumbel_softmax_tau: float = 1.0
-
-
-# A released command line may set any built-in component's keys, whether it is in use or not.
-_built_in = [point.load() for point in registry.built_in("settings")]
-_BuiltIn: Any = dataclasses.make_dataclass(
-    "BuiltIn", [], bases=tuple(without_ancestors([UnusedConfig, *_built_in, PpoConfig, *CORE]))
-)
-
-
-@dataclass
-class Config(_BuiltIn):
-    """A settings class may define any of these methods. Each is called with the whole config.
-
-    `check()` raises UserError for an impossible value. `also_agreed()` lists further keys that
-    peers must share. `implied_components()` lists the (kind, name) that its keys switch on.
-    `prepare_model(model, is_resumed)` runs before training. `other_policies()` lists the keys
-    through which the run learns from another policy.
+    Any of those may define these methods, which are called with the whole config. `check()` raises
+    UserError for an impossible value. `also_agreed()` lists further keys that peers must share.
+    `implied_components()` lists the (kind, name) that its keys switch on. `keys_not_read()` lists
+    the (key, what would read it) that its other values leave idle, and `tolerated_keys()` any that
+    may be given all the same. `prepare_model(model, is_resumed)` runs before training.
+    `other_policies()` lists the keys through which the run learns from another policy.
     """
 
     env: EnvConfig = field(default_factory=EnvConfig)
 
+    #: The components' `Settings`.
+    parts: ClassVar[tuple[type, ...]] = ()
     #: The components that are not built in; and those of them that were passed as objects.
     outside: ClassVar[Components] = MappingProxyType({})
     given: ClassVar[Components] = MappingProxyType({})
     usual_roles: ClassVar[Mapping[type, Role]] = MappingProxyType({})
     references: ClassVar[Mapping[Place, Reference]] = MappingProxyType({})
     doubts: ClassVar[Doubts] = Doubts()
+    #: Of one job among several: the keys that it was given and does not read, with their refusals.
+    unread: ClassVar[Mapping[str, str]] = MappingProxyType({})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and self.to_flags() == other.to_flags()
+
+    def __copy__(self) -> "Config":
+        vars(new := object.__new__(type(self))).update(vars(self))
+        return new
+
+    def __deepcopy__(self, memo: dict) -> "Config":
+        vars(new := copy.copy(self)).update(copy.deepcopy(vars(self), memo))
+        return new
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its class has no name to be found by."""
+        names = ("outside", "given", "usual_roles", "references")
+        attributes: dict[str, Any] = {name: dict(getattr(self, name)) for name in names}
+        attributes["doubts"] = Doubts(self.doubts.source, *map(dict, self.doubts[1:]))
+        values = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        return _unpickled, (self.parts, attributes, values)
 
     def changed(self, **changes: Any) -> "Config":
         """A copy with other values."""
@@ -125,8 +123,9 @@ class Config(_BuiltIn):
 
     def require_trust(self, *keys: str) -> None:
         """Raises UserError if any of these settings is in doubt; with none, if any at all is."""
-        source, doubts = self.doubts
-        if named := {k: v for k, v in doubts.items() if not keys or k.partition(".")[0] in keys}:
+        source, doubts, owners = self.doubts
+        asked = (k for k in doubts if not keys or owners.get(k, k.partition(".")[0]) in keys)
+        if named := {key: doubts[key] for key in asked}:
             raise UserError(
                 f"{source} may be someone else's, and names code or files that could do harm. "
                 "Nothing of that was run. If you trust it, give these settings yourself: "
@@ -157,24 +156,15 @@ class Config(_BuiltIn):
 
     def model_builder(self) -> Any:
         """An algorithm may have its own idea of `model=auto`."""
-        if self.model == "auto":
-            with contextlib.suppress(UserError):  # a policy plays without its algorithm
-                algorithm = self.component("algorithms", self.algorithm)
-                if own := getattr(algorithm, "auto_model", None):
-                    return own
+        if self.model == "auto" and registry.is_built_in("algorithms", self.algorithm):
+            algorithm = registry.load("algorithms", self.algorithm)
+            return getattr(algorithm, "auto_model", None) or self.component("models", "auto")
         return self.component("models", self.model)
 
     def updates_are_built_in(self) -> bool:
         """Whether no one else's code runs while the weights change."""
         named = (("algorithms", self.algorithm), ("optimizers", self.optimizer))
         return all(registry.is_built_in(*each) for each in named)
-
-    def algorithm_is(self, name: str) -> bool:
-        """Or derives from it. A built-in one is not imported to find that out."""
-        own = self.outside.get(("algorithms", self.algorithm))
-        own = getattr(own, "func", own)
-        is_derived = isinstance(own, type) and issubclass(own, registry.load("algorithms", name))
-        return is_derived or self.algorithm == name
 
     def check(self) -> None:
         self._check_names()
@@ -215,6 +205,14 @@ class Config(_BuiltIn):
         flags = replaced(flags, lambda at, value: kept[at].written if at in kept else value)
         return flags | {FROM_ENVIRONMENT: [[list(at), kept[at].fingerprint] for at in kept]}
 
+    def private_texts(self) -> set[str]:
+        """Its secrets, and what variables give to an environment: for no log to show."""
+        values = by_place(dataclasses.asdict(self))
+        places = [at for at in self.references if at[0] in ("env", "tasks")]
+        places += [at for at, each in values.items() if is_secret(at[-1], each)]
+        inside = (each for at, each in values.items() if any(at[: len(p)] == p for p in places))
+        return {each for each in inside if isinstance(each, str) and len(each) > 3}
+
     def roles(self) -> dict[str, Role]:
         return {
             key: role
@@ -232,13 +230,16 @@ class Config(_BuiltIn):
         names = {"env.name": self.env.name, "model": self.model}
         return names | {"algorithm": next(self.learning_components())[1], "seed": self.seed}
 
+    def environment_names(self) -> list[str]:
+        return [name or self.env.name for name in task_names(self.tasks)] or [self.env.name]
+
     def task_keys(self) -> set[str]:
         """Those that may change what an episode's return is."""
-        keys = {"env", "tasks"}
-        for name in (self.env.name, *filter(None, task_names(self.tasks))):
+        keys = {"env", "tasks", "env_source"}
+        for name in self.environment_names():
             point = registry.registered("environments", name)
             family = self.outside.get(("environments", name)) or (point and point.load())
-            keys |= getattr(settings_of(family), "__dataclass_fields__", {}).keys()
+            keys |= {each.name for part in settings_of(family) for each in dataclasses.fields(part)}
         return keys
 
     def update_settings(
@@ -248,7 +249,7 @@ class Config(_BuiltIn):
 
         Secrets, values of environment variables and whatever is `hidden` are fingerprints.
         """
-        keys = {key for key, role in self.roles().items() if role.agree}
+        keys = {key for key, role in self.roles().items() if role.agree} - {*self.idle_keys()}
         keys |= {*self.ask_each("also_agreed"), *also}
         if self.virtual_batch_exact:  # otherwise gradients are weighted, and may differ in size
             keys.add("batch_size")
@@ -265,12 +266,17 @@ class Config(_BuiltIn):
             key: getattr(self, key) for key, role in roles if role.builds_model and not role.path
         }
 
-    def unused_keys_set(self) -> list[str]:
-        """Those that were given another value, as if they did something."""
-        keys = [each.name for each in dataclasses.fields(UnusedConfig)]
-        keys += RMSPROP_KEYS if self.optimizer != "rmsprop" else ()
-        changed = (key for key in keys if getattr(self, key) != getattr(Config, key))
-        return [key for key in changed if not key.startswith("exp_")]
+    def idle_keys(self) -> dict[str, str]:
+        """Those of its keys that nothing reads, with what would."""
+        return dict(self.ask_each("keys_not_read"))
+
+    def keys_read(self) -> list[str]:
+        idle = self.idle_keys()
+        return [each.name for each in dataclasses.fields(self) if each.name not in idle]
+
+    def keys_set_in_vain(self) -> list[str]:
+        tolerated = set(self.ask_each("tolerated_keys")) & {*self.idle_keys()}
+        return sorted(key for key in tolerated if getattr(self, key) != getattr(type(self), key))
 
     def _check_names(self) -> None:
         if len(set(self.addons)) < len(self.addons):
@@ -283,6 +289,24 @@ class Config(_BuiltIn):
         for kind, name in (*named, *(("addons", name) for name in self.addons)):
             if ":" not in name and not registry.registered(kind, name):
                 registry.load(kind, name)  # which says what there is
+
+
+def schema_of(parts: Sequence[type], **attributes: Any) -> type[Config]:
+    """With the keys of these `Settings`, of which the earlier give the defaults."""
+    youngest = [each for each in parts if not any(each in other.__mro__[1:] for other in parts)]
+    own = tuple(each for each in dict.fromkeys(youngest) if each not in Config.__mro__)
+    return type("Config", (_dataclass_of(own),), attributes)
+
+
+@functools.lru_cache
+def _dataclass_of(parts: tuple[type, ...]) -> type[Config]:
+    namespace = {"parts": parts, "check": Config.check, "__eq__": Config.__eq__}
+    bases = (*parts, Config)
+    return dataclasses.make_dataclass("Config", [], bases=bases, namespace=namespace, eq=False)
+
+
+def _unpickled(parts: Sequence[type], attributes: dict[str, Any], values: dict[str, Any]) -> Config:
+    return schema_of(parts, **attributes)(**values)
 
 
 def _comparable(value: Any) -> Any:

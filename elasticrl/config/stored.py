@@ -14,7 +14,7 @@ from elasticrl.config.references import referring
 from elasticrl.config.schema import Components, Config, Doubts
 from elasticrl.errors import UserError
 from elasticrl.files import as_path, is_url
-from elasticrl.privacy import is_secret
+from elasticrl.privacy import is_credential
 from elasticrl.reporting.config import group_name
 from elasticrl.run import admission
 from elasticrl.run.folder import newest_header
@@ -60,20 +60,27 @@ def config_of(
     for key in said & doubts.keys():
         flags = _without(flags, key)  # or a mapping would be merged with the user's
     doubts = {k: v for k, v in doubts.items() if k not in said and own.get(k, ...) != v}
-    return from_flags(flags, overrides, changes, given, Doubts(path, doubts))
+    config = from_flags(flags, overrides, changes, given, Doubts(path, doubts))
+    owners = {} if is_own(checkpoint) else trust.doubtful_own_settings(config)
+    values = {key: getattr(config, key) for key in owners.keys() - said}
+    more = {key: value for key, value in values.items() if own.get(key, ...) != value}
+    return config.extended(doubts=Doubts(path, doubts | more, owners)) if more else config
 
 
 def as_resumed(config: Config, checkpoint: Checkpoint) -> tuple[Config, list[Change]]:
     """`config` with what follows from its run's checkpoint, and what it changes of that one's."""
     saved = stored_beside(config, checkpoint)
-    config = with_model_of(saved, config) if config.warmstart_from_path else config
+    if config.warmstart_from_path and saved.warmstart_from_path:
+        config = with_model_of(saved, config)
     config = config.changed(
         auto_version=saved.auto_version,
         seed=saved.seed if config.seed is None else config.seed,
     )
     if not {("warmstart_from_path",)} & {*config.references, *saved.references}:
         config = config.changed(warmstart_from_path=saved.warmstart_from_path)  # it began so
-    return config, _changes(saved, config, progress_of(checkpoint).steps, ["batch_size", "tasks"])
+    return config, _changes(
+        saved, config, progress_of(checkpoint).steps, ["batch_size", "tasks", "env_source"]
+    )
 
 
 def stored_beside(config: Config, checkpoint: Checkpoint) -> Config:
@@ -109,6 +116,11 @@ def check_resume(config: Config, checkpoint: Checkpoint) -> None:
         admission.require_same_experiment(
             savedir, admission.renamings(saved.naming(), config.naming())
         )
+        is_apart = not {*saved.environment_names()} & {*config.environment_names()}
+        if is_apart and (saved.tasks or config.tasks):
+            admission.require_same_experiment(
+                savedir, [Change(0, "tasks", saved.environment_names(), config.environment_names())]
+            )
     if steps >= config.total_steps:
         _check_finished(config, saved, savedir)
 
@@ -137,16 +149,22 @@ def _changes(saved: Config, config: Config, steps: int, also: Sequence[str]) -> 
     hidden = {*saved.references, *config.references}
     then, now = (each.update_settings(also, hidden) for each in (saved, config))
     of_the_task = config.task_keys()
+    # A component that comes or goes is a change, and its keys are none.
+    then, now = (
+        {k: v for k, v in own.items() if k in other or "." in k}
+        for own, other in ((then, now), (now, then))
+    )
     return [
         each._replace(of_the_task=each.key.partition(".")[0] in of_the_task)
         for each in admission.differences(then, now, steps)
         if each.key != "auto_version" and not _is_new_secret(each)
+        if each.key != "env_source" or (each.was and each.now)
     ]
 
 
 def _is_new_secret(change: Change) -> bool:
     is_hidden = any("<hidden " in str(each) for each in (change.was, change.now))
-    return is_hidden and is_secret(change.key, "text")
+    return is_hidden and is_credential(change.key.rpartition(".")[2])
 
 
 def _without(flags: dict[str, Any], key: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What another person's checkpoint may name: classes that are made for their part, and no file."""
 
+import dataclasses
 import pkgutil
 import re
 import sys
@@ -9,7 +10,8 @@ from types import MappingProxyType
 from typing import Any
 
 from elasticrl import registry
-from elasticrl.config.inert import only_defines
+from elasticrl.config.inert import came_with, only_defines
+from elasticrl.config.schema import Config, settings_of
 from elasticrl.envs.config import as_mapping, name_and_arguments
 from elasticrl.errors import UserError
 from elasticrl.privacy import by_place, references_in, words_of
@@ -36,7 +38,7 @@ _PETTINGZOO = re.compile(
 )
 #: An argument that may lead to a file, a host or more code, by its name or by its text.
 _OUTWARD_NAME = re.compile(
-    r"path|file|folder|dir(ectory)?(_|$)|(^|_)(save|dump|record|logs?|out|output|root|cache|url"
+    r"path|file|^fn?(ame)?$|folder|dir(ectory)?(_|$)|(^|_)(save|dump|record|logs?|out|output|root|cache|url"
     r"|uri|host|hostname|address|server|endpoint|cmd|command|script|exec|executable|binary|code"
     r"|module|import|class|fn|func|function|entry|id|xml|options)(_|$)|^save"
 )
@@ -56,13 +58,28 @@ def doubtful_settings(flags: Mapping[str, Any], folder: Path | None) -> dict[str
     }
 
 
+def doubtful_own_settings(config: Config) -> dict[str, str]:
+    """The outside components' keys whose values lead outward, each with the key that names it."""
+    found = {}
+    for (kind, _), component in config.outside.items():
+        for part in settings_of(component):
+            usual = dataclasses.asdict(part())
+            for key in usual.keys() - Config.__dataclass_fields__.keys():
+                value = getattr(config, key)
+                if value != usual[key] and not _are_inward({key: value}):
+                    found[key] = registry.ALL_KEYS[kind].partition(".")[0]
+    return found
+
+
 def by_key(flags: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key, down to each of `env.kwargs`."""
     env = flags.get("env", {})
     kwargs = env["kwargs"] if isinstance(env.get("kwargs"), dict) else {}
     found = {f"env.{key}": each for key, each in env.items() if key != "kwargs"}
     found |= {f"env.kwargs.{key}": each for key, each in kwargs.items()}
-    return found | {key: each for key, each in flags.items() if key != "env"}
+    return found | {
+        key: each for key, each in flags.items() if key != "env" and "." not in str(key)
+    }
 
 
 def _is_harmless(key: str, value: Any, folder: Path | None) -> bool:
@@ -104,13 +121,15 @@ def _are_inward(arguments: Mapping[Any, Any]) -> bool:
 def _is_component(kind: str, name: str, folder: Path | None) -> bool:
     """A bare name can only be one that an installed package has registered."""
     module, _, attribute = name.rpartition(":")
-    if not module or name.startswith(registry.UNIMPORTABLE) or _PETTINGZOO.fullmatch(name):
+    if not module or name.startswith(registry.UNIMPORTABLE):
         return True
-    if kind == "environments" and module == "envpool":
+    if folder and module not in sys.modules and came_with(module, folder):
+        return False
+    if _PETTINGZOO.fullmatch(name) or (kind == "environments" and module == "envpool"):
         return True
     is_id = kind == "environments" and not attribute.isidentifier()
     is_known = module in sys.modules or _HARMLESS_MODULES.fullmatch(module)
-    if not (is_known or only_defines(module, None if is_id else attribute, folder)):
+    if not (is_known or only_defines(module, None if is_id else attribute)):
         return False
     if is_id:  # which only Gymnasium's registry can turn into a call
         return True

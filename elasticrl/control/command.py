@@ -99,7 +99,8 @@ def _play_and_adapt(
     from elasticrl.envs.adapters.vectors import OneSlot
     from elasticrl.hardware.gpus import choose_device
 
-    config, task, model = agent.config, agent.task, agent.model
+    config: Any = agent.config
+    task, model = agent.task, agent.model
     if not (args.before_only or (isinstance(model, DrqModel) and config.context_length)):
         raise UserError(
             f"{args.checkpoint} has no context encoder. Train with algorithm=drq and "

@@ -1,25 +1,24 @@
 """Settings of DrQ-v2, of its replay and of MQL."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from elasticrl.algorithms.config import ActorCriticConfig
+from elasticrl.algorithms.config import LearnerConfig
 from elasticrl.errors import UserError, require_between, require_positive
-from elasticrl.models.config import ModelConfig
+from elasticrl.models.config import LayersConfig
 from elasticrl.settings import ARCHITECTURE, LOCAL
 
 
 @dataclass
-class DrqModelConfig(ModelConfig):
+class DrqModelConfig(LayersConfig):
     default_role = ARCHITECTURE
 
-    #: DrQ-v2: how many of the latest images the encoder sees.
+    #: How many of the latest images the encoder sees.
     frame_stack: int = 3
-    #: DrQ-v2: channels of each of the encoder's 3x3 convolutions.
+    #: Channels of each of the encoder's 3x3 convolutions.
     encoder_channels: int = 32
-    #: DrQ-v2: the stride of each convolution, and so their number.
+    #: The stride of each convolution, and so their number.
     encoder_strides: list[int] = field(default_factory=lambda: [2, 1, 1, 1])
-    #: DrQ-v2: width to which the actor and the critics each reduce the encoder's output.
+    #: Width to which the actor and the critics each reduce the encoder's output.
     feature_dim: int = 50
     #: MQL: how many of the latest steps the context encoder reads. With 0 there is none.
     context_length: int = 0
@@ -38,23 +37,23 @@ class DrqModelConfig(ModelConfig):
 
 @dataclass
 class DrqConfig:
-    #: DrQ-v2: environment steps for each update, both counted over the whole group.
+    #: Environment steps for each update, both counted over the whole group.
     steps_per_update: float = 2.0
-    #: DrQ-v2: steps that a peer's replay must hold before the peer learns from it.
+    #: Steps that a peer's replay must hold before the peer learns from it.
     replay_warmup: int = 2000
-    #: DrQ-v2: rewards that are summed before the target bootstraps.
+    #: Rewards that are summed before the target bootstraps.
     nstep: int = 3
-    #: DrQ-v2: the share of the way to the critics that the target critics move at each update.
+    #: The share of the way to the critics that the target critics move at each update.
     critic_target_tau: float = 0.01
-    #: DrQ-v2: deviation of the exploration noise at first. Actions span -1 to 1 in this unit.
+    #: Deviation of the exploration noise at first. Actions span -1 to 1 in this unit.
     noise_start: float = 1.0
-    #: DrQ-v2: its deviation from `noise_steps` on.
+    #: Its deviation from `noise_steps` on.
     noise_end: float = 0.1
-    #: DrQ-v2: the group's environment steps over which it falls, linearly.
+    #: The group's environment steps over which it falls, linearly.
     noise_steps: int = 100_000
-    #: DrQ-v2: the noise on the actions that the losses try is clipped to plus or minus this.
+    #: The noise on the actions that the losses try is clipped to plus or minus this.
     noise_clip: float = 0.3
-    #: DrQ-v2: images are shifted at random by up to this many pixels. 0 turns that off.
+    #: Images are shifted at random by up to this many pixels. 0 turns that off.
     image_shift: int = 4
 
     def check(self) -> None:
@@ -80,17 +79,11 @@ class ReplayConfig:
 
 
 @dataclass
-class ControlConfig(DrqConfig, ReplayConfig, DrqModelConfig, ActorCriticConfig):
+class ControlConfig(DrqConfig, ReplayConfig, DrqModelConfig, LearnerConfig):
     """All that DrQ-v2 reads."""
 
-    def check(self: Any) -> None:
-        if self.algorithm_is("drq") and (self.use_lstm or self.use_kickstarting):
-            raise UserError(
-                "algorithm=drq has neither use_lstm nor use_kickstarting. For memory, set "
-                "context_length; to start from another policy, warmstart_from_path."
-            )
-        if self.algorithm_is("drq") and self.supervised_loss:
-            raise UserError("algorithm=drq does not learn from recordings: set supervised_loss=0.")
+    def keys_not_read(self) -> list[tuple[str, str]]:
+        return [("unroll_length", "algorithm=appo or algorithm=ppo")]
 
 
 @dataclass

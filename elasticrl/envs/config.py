@@ -76,6 +76,11 @@ class TaskListConfig:
     #: Move each environment on to the next task after each episode. False keeps it to one task,
     #: and so builds only that one.
     rotate_tasks: bool = setting(True, agree=False, export=True)
+    #: Not for you to set: a digest of an environment that a script or a lambda defines.
+    env_source: str | None = setting(None, agree=False, export=True)
+
+    def keys_not_read(self) -> list[tuple[str, str]]:
+        return [("env_source", "elasticrl itself")]
 
     def check(self) -> None:
         if self.tasks == []:

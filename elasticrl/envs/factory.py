@@ -28,6 +28,7 @@ from elasticrl.envs.pool.builder import CURSOR_SIZE, EnvBuilder, Recipe, cannot_
 from elasticrl.envs.spaces.finding import Spaces, find_spaces
 from elasticrl.envs.spaces.masks import MASK_KEY, HiddenMask, has_mask
 from elasticrl.errors import RunError, UserError, suggestion
+from elasticrl.privacy import without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +130,7 @@ def build_with_kwargs(name: str, build: Callable[..., Any], creator: Any, kwargs
         if not kwargs:
             raise
         raise UserError(
-            f"{name} cannot be built with env.kwargs {kwargs}: {summary(error)}"
+            f"{name} cannot be built with env.kwargs {without_secrets(kwargs)}: {summary(error)}"
         ) from error
 
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from elasticrl.models.arrays import ArrayModel, Tower
-from elasticrl.models.config import AUTO_VERSION, ModelConfig
+from elasticrl.models.config import AUTO_VERSION, AutoConfig
 from elasticrl.models.contract import Model, Policy, State, Tensors
 from elasticrl.models.cores import EpisodicLSTM
 from elasticrl.models.distributions import distribution_for, middle_and_reach
@@ -31,7 +31,7 @@ SPREAD_GAIN = 3.0
 class Trunk(nn.Module):
     """Observations `[T, B, ...]` to features `[T * B, width]`."""
 
-    def __init__(self, observations: spaces.Dict, config: ModelConfig) -> None:
+    def __init__(self, observations: spaces.Dict, config: AutoConfig) -> None:
         super().__init__()
         choose = partial(reading_of, normalise=config.normalize_observations)
         readings, latest = (
@@ -76,10 +76,10 @@ class Trunk(nn.Module):
 
 
 class AutoModel(Model):
-    Settings = ModelConfig
+    Settings = AutoConfig
 
     def __init__(
-        self, observations: spaces.Dict, actions: spaces.Space, config: ModelConfig
+        self, observations: spaces.Dict, actions: spaces.Space, config: AutoConfig
     ) -> None:
         super().__init__()
         self.trunk = Trunk(observations, config)

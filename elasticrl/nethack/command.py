@@ -123,16 +123,16 @@ def _print_summary(summary: dict[str, Any]) -> None:
 
 
 def _record(args: argparse.Namespace) -> None:
-    from elasticrl.nethack.config import NetHackConfig
+    from elasticrl.nethack.config import GameConfig
     from elasticrl.nethack.dataset.recording import record_games
 
-    settings = _agent_settings(args) if args.checkpoint else {"config": NetHackConfig()}
+    settings = _agent_settings(args) if args.checkpoint else {"config": GameConfig()}
     if args.task is not None:
         settings["task"] = args.task
     if args.max_steps is not None:
         settings["max_episode_steps"] = args.max_steps
     if args.character is not None:
-        NetHackConfig(character=args.character).check()
+        GameConfig(character=args.character).check()
         settings["config"].character = args.character
     out = Path(args.out).expanduser()
     for game in record_games(out, episodes=args.episodes, seed=args.seed, **settings):

@@ -1,19 +1,15 @@
-"""Settings of NetHack's environments and models, under hihack's names."""
+"""Settings of NetHack's games, under hihack's names."""
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
-from elasticrl.errors import UserError, require_between, require_positive, suggestion
-from elasticrl.settings import LOCAL, setting
+from elasticrl.algorithms.config import RMSPROP_KEYS
+from elasticrl.errors import UserError, require_between, require_choice, require_positive
+from elasticrl.settings import LOCAL
 
 TASK_NAMES = ("challenge", "score", "staircase", "pet", "oracle", "gold", "eat", "scout")
 PENALTY_MODES = ("constant", "always", "linear", "square", "exp")
-HIERARCHIES = ("HierarchicalLSTM", "HierarchicalTransformerLSTM")
-#: The least side, in pixels, from which the screen encoder's convolutions leave anything.
-SMALLEST_IMAGE = 98
-#: The length of the transformers' table of position codes.
-MAX_POSITIONS = 5000
+DEAD_KEYS = ("dataset_reset", "normalize_reward", "gumbel_softmax_tau")
 
 ROLES = ("arc", "bar", "cav", "hea", "kni", "mon", "pri", "ran", "rog", "sam", "tou", "val", "wiz")
 RACES = ("hum", "elf", "dwa", "gno", "orc")
@@ -24,9 +20,7 @@ _CHARACTER = re.compile(rf"@|({_ROLES})[a-z]*(-({_TRAITS})[a-z]*)*", re.IGNORECA
 
 
 @dataclass
-class NetHackConfig:
-    """NetHack's environments and models."""
-
+class GameConfig:
     #: Who plays: `@` for a random character, or role-race-alignment-gender, as `mon-hum-neu-mal`.
     character: str = "@"
     #: Added to the reward when a step takes no game time, so a penalty is negative.
@@ -57,52 +51,6 @@ class NetHackConfig:
     #: Added to the reward, times the hero's experience level, when it dies or the game stalls.
     reward_death: float = 0.0
 
-    #: Whether models see the screen. All of them need it, so only true is valid.
-    add_image_observation: bool = True
-    #: Side, in cells, of the square around the cursor that models see; 0 for the whole terminal.
-    crop_dim: int = setting(18, builds_model=True)
-    #: Side of a cell, in pixels. The crop must come to at least 98 pixels.
-    pixel_size: int = setting(6, builds_model=True)
-    #: A `.npy` file of tiles, uint8 `[256, 16, 3, pixel_size, pixel_size]`, in place of the
-    #: built-in ones. An atlas stored with the weights takes precedence.
-    atlas_path: str | None = setting(None, path=True)
-    #: Draw a reverse-video cell as the next character, as hihack does and its weights expect.
-    legacy_reverse_video: bool = setting(False, builds_model=True)
-
-    #: Give NetHack's models the previous action.
-    use_prev_action: bool = setting(True, builds_model=True)
-    #: `orthogonal` or `xavier_uniform`; anything else leaves PyTorch's initial weights.
-    initialisation: str = "orthogonal"
-    #: Run NetHack's models layer by layer in ordinary torch: the same function, more slowly.
-    plain_model: bool = setting(False, agree=False)
-    #: `CDGPT5`: a policy head with two hidden layers of 1,024, in place of a linear one.
-    cdgpt5_xxl_decoder: bool = setting(True, builds_model=True)
-    #: `CDGPT5`: an LSTM of width 1,024, in place of 512.
-    cdgpt5_xxl_policy: bool = setting(False, builds_model=True)
-    #: Layers in a transformer.
-    num_transformer_layers: int = setting(3, builds_model=True)
-    #: Attention heads in a transformer. It must divide the width: 1,408, or 896 without an LSTM.
-    num_attention_heads: int = setting(16, builds_model=True)
-    #: Frames in a transformer's attention window, in acting and learning alike; null for
-    #: `unroll_length`. At 1 a frame sees only itself.
-    inference_unroll_length: int | None = None
-
-    #: `CleavedHierarchicalPolicy`: the chance that the strategy is drawn, not the likeliest one.
-    eps_greedy: float = 1.0
-    #: `CleavedHierarchicalPolicy`: the class that picks strategies; only `HierarchicalLSTM` can.
-    high_level_model: str | None = setting(None, builds_model=True)
-    #: `CleavedHierarchicalPolicy`: the class that picks actions, `HierarchicalLSTM` (if null) or
-    #: `HierarchicalTransformerLSTM`.
-    low_level_model: str | None = setting(None, builds_model=True)
-    #: `CleavedHierarchicalPolicy`: a checkpoint from which the high level starts.
-    path_to_pt_high_level_model: str | None = setting(None, path=True, builds_model=True)
-    #: `CleavedHierarchicalPolicy`: a checkpoint from which the low level starts.
-    path_to_pt_low_level_model: str | None = setting(None, path=True, builds_model=True)
-    #: `CleavedHierarchicalPolicy`: freeze the high level.
-    disable_high_level_policy_gradients: bool = False
-    #: `CleavedHierarchicalPolicy`: freeze the low level.
-    disable_low_level_policy_gradients: bool = False
-
     @property
     def shapes_rewards(self) -> bool:
         terms = self.reward_explore, self.reward_depth, self.reward_health, self.reward_nutrition
@@ -114,84 +62,36 @@ class NetHackConfig:
         return self.compact_observations or self.action_masks or bool(self.reward_explore)
 
     def check(self) -> None:
-        """Raise UserError for an impossible value."""
-        _check_game(self)
-        _check_screen(self)
-        _check_models(self)
+        require_choice("fn_penalty_step", self.fn_penalty_step, PENALTY_MODES)
+        require_choice("state_counter", self.state_counter, ("none",))
+        require_positive(self, "reward_exponent")
+        require_between(self, 0, 1, "reward_exponent")
+        if not _CHARACTER.fullmatch(self.character):
+            raise UserError(
+                f"character '{self.character}' is unknown. Use @ for a random one, or "
+                f"role-race-alignment-gender as in mon-hum-neu-mal (roles: {_ROLES})."
+            )
 
 
 @dataclass
-class PretrainedConfig:
+class NetHackConfig(GameConfig):
+    """With the keys of hihack's config that do nothing in its own trainer, nor here."""
+
     default_role = LOCAL
 
-    #: Start a NetHack model's first encoders and its LSTM from `pt_lstm_hs_path`.
-    pt_lstm_hs: bool = False
-    #: The checkpoint for `pt_lstm_hs`.
-    pt_lstm_hs_path: str | None = setting(None, path=True)
-    #: False freezes those encoders and that LSTM.
-    lstm_hs_grad_on: bool = True
+    #: A label for the logged config.
+    exp_point: str = "point-A"
+    #: A label for the logged config.
+    exp_set: str = "experiment-set"
+    #: Not used.
+    dataset_reset: int = 0
+    #: Not used: see `rms_reward_norm`.
+    normalize_reward: bool = False
+    #: Not used: a hard Gumbel-softmax draw is the same at any temperature.
+    gumbel_softmax_tau: float = 1.0
 
-    def check(self) -> None:
-        if self.pt_lstm_hs and not self.pt_lstm_hs_path:
-            raise UserError("pt_lstm_hs needs weights: set pt_lstm_hs_path=CHECKPOINT.")
+    def keys_not_read(self) -> list[tuple[str, str]]:
+        return [(key, "nothing") for key in DEAD_KEYS]
 
-    def prepare_model(self, model: Any, is_resumed: bool) -> None:
-        if self.pt_lstm_hs or not self.lstm_hs_grad_on:
-            from elasticrl.nethack import pretrained
-
-            if self.pt_lstm_hs and self.pt_lstm_hs_path and not is_resumed:
-                pretrained.load_lstm(model, self.pt_lstm_hs_path)
-            if not self.lstm_hs_grad_on:
-                pretrained.freeze_lstm(model)
-
-    def other_policies(self) -> list[str]:
-        return ["pt_lstm_hs_path"] if self.pt_lstm_hs else []
-
-
-def _check_choice(key: str, value: str | None, valid: tuple[str, ...]) -> None:
-    if value is not None and value not in valid:
-        raise UserError(
-            f"{key} must be {' or '.join(valid)}, not '{value}'.{suggestion(value, valid)}"
-        )
-
-
-def _check_game(config: NetHackConfig) -> None:
-    _check_choice("fn_penalty_step", config.fn_penalty_step, PENALTY_MODES)
-    _check_choice("state_counter", config.state_counter, ("none",))
-    require_positive(config, "reward_exponent")
-    require_between(config, 0, 1, "reward_exponent")
-    if not _CHARACTER.fullmatch(config.character):
-        raise UserError(
-            f"character '{config.character}' is unknown. Use @ for a random one, or "
-            f"role-race-alignment-gender as in mon-hum-neu-mal (roles: {_ROLES})."
-        )
-
-
-def _check_screen(config: NetHackConfig) -> None:
-    if not config.add_image_observation:
-        raise UserError("add_image_observation must be true: every NetHack model reads the screen.")
-    require_positive(config, "pixel_size")
-    require_positive(config, "crop_dim", or_zero=True)
-    side = (config.crop_dim or 24) * config.pixel_size
-    if side < SMALLEST_IMAGE:
-        raise UserError(
-            f"crop_dim={config.crop_dim} and pixel_size={config.pixel_size} make an image {side} "
-            f"pixels high, but the screen encoder needs {SMALLEST_IMAGE}. Raise one of them."
-        )
-
-
-def _check_models(config: NetHackConfig) -> None:
-    if getattr(config, "model", None) == "Symbolic" and not config.compact_observations:
-        raise UserError("model=Symbolic needs its observations: set compact_observations=true.")
-    require_positive(config, "num_transformer_layers", "num_attention_heads")
-    window = config.inference_unroll_length
-    if window is not None and not 1 <= window <= MAX_POSITIONS:
-        raise UserError(f"inference_unroll_length must be null or from 1 to {MAX_POSITIONS}.")
-    require_between(config, 0, 1, "eps_greedy")
-    _check_choice("high_level_model", config.high_level_model, HIERARCHIES[:1])
-    _check_choice("low_level_model", config.low_level_model, HIERARCHIES)
-    if config.disable_high_level_policy_gradients and config.disable_low_level_policy_gradients:
-        raise UserError(
-            "disable_high_level_policy_gradients and disable_low_level_policy_gradients together "
-            "leave nothing to train. Set at most one."
-        )
+    def tolerated_keys(self) -> list[str]:
+        return [*DEAD_KEYS, *RMSPROP_KEYS]

@@ -11,7 +11,7 @@ from nle import nethack
 from nle.env import NLE, tasks
 
 from elasticrl.errors import UserError, import_extra, suggestion
-from elasticrl.nethack.config import NetHackConfig
+from elasticrl.nethack.config import GameConfig
 from elasticrl.nethack.game import NetHackEnv
 
 #: NLE's own challenge class refuses seeds, so the same game is set up from the score task.
@@ -38,7 +38,7 @@ NO_PROGRESS_TIMEOUT = 150
 
 
 def nethack_factory(
-    name: str, config: NetHackConfig, max_episode_steps: int | None, kwargs: dict[str, Any]
+    name: str, config: GameConfig, max_episode_steps: int | None, kwargs: dict[str, Any]
 ) -> Callable[[], NetHackEnv]:
     """A picklable `create_env` for a task. `kwargs` go to NLE, but for `no_progress_timeout`."""
     if name not in TASKS:
@@ -62,8 +62,8 @@ def nethack_factory(
     if config.repaired_actions and "actions" in kwargs:
         raise UserError("repaired_actions replaces the actions: leave out env.kwargs.actions.")
     # Workers are sent NetHack's settings alone, so that they import nothing of the trainer.
-    own = {each.name: getattr(config, each.name) for each in dataclasses.fields(NetHackConfig)}
-    return partial(_create_nethack, name, options, limit, timeout, NetHackConfig(**own))
+    own = {each.name: getattr(config, each.name) for each in dataclasses.fields(GameConfig)}
+    return partial(_create_nethack, name, options, limit, timeout, GameConfig(**own))
 
 
 def minihack_factory(
@@ -76,7 +76,7 @@ def minihack_factory(
 
 
 def _create_nethack(
-    name: str, options: dict[str, Any], limit: int, timeout: int | None, config: NetHackConfig
+    name: str, options: dict[str, Any], limit: int, timeout: int | None, config: GameConfig
 ) -> NetHackEnv:
     if config.observes and "inv_glyphs" not in options["observation_keys"]:
         options = options | {"observation_keys": (*options["observation_keys"], "inv_glyphs")}

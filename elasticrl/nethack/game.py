@@ -16,7 +16,7 @@ from elasticrl.nethack.actions import REPAIRED, keyboard
 from elasticrl.nethack.commands import Commands
 from elasticrl.nethack.compact.layout import compact_spaces
 from elasticrl.nethack.compact.observer import new_observer
-from elasticrl.nethack.config import NetHackConfig
+from elasticrl.nethack.config import GameConfig
 from elasticrl.nethack.glyphs import draw_terminal
 from elasticrl.nethack.native import SharedCode
 from elasticrl.nethack.shaping import Shaping, step_penalty
@@ -41,13 +41,13 @@ class NetHackEnv(gym.Env):
         game: NLE,
         max_episode_steps: int | None = None,
         no_progress_timeout: int | None = None,
-        config: NetHackConfig | None = None,
+        config: GameConfig | None = None,
     ) -> None:
         self.game = game
         self.max_episode_steps = max_episode_steps or game._max_episode_steps
         game._max_episode_steps = float("inf")
         self._no_progress_timeout = no_progress_timeout
-        self._config = config = config or NetHackConfig()
+        self._config = config = config or GameConfig()
         self._shaping = Shaping(config) if config.shapes_rewards else None
         self._code = SharedCode(game.nethack.dlpath)
         self._arrays = arrays = game.nethack._obs_buffers

@@ -4,7 +4,7 @@ import math
 
 from nle.nethack import NLE_BL_DEPTH, NLE_BL_HP, NLE_BL_HPMAX
 
-from elasticrl.nethack.config import NetHackConfig
+from elasticrl.nethack.config import GameConfig
 
 #: The hero is satiated above this, and eating more earns nothing.
 FULL_NUTRITION = 1000
@@ -13,7 +13,7 @@ FULL_NUTRITION = 1000
 class Shaping:
     """Shapes the rewards of one game at a time."""
 
-    def __init__(self, config: NetHackConfig) -> None:
+    def __init__(self, config: GameConfig) -> None:
         self._config = config
 
     def reset(self, stats: list[int], nutrition: int) -> None:
@@ -37,7 +37,7 @@ class Shaping:
         return self._config.reward_health * health + self._config.reward_nutrition * fullness
 
 
-def step_penalty(config: NetHackConfig, frozen: int, turns: int) -> float:
+def step_penalty(config: GameConfig, frozen: int, turns: int) -> float:
     """What is added to a step's reward, when game time has stood still for `frozen` steps."""
     factors = {
         "constant": min(frozen, 1),

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -99,6 +99,14 @@ def describe_run(savedir: Path) -> Described:
 def distinct_runs(savedirs: Sequence[Path]) -> list[Described]:
     """Of folders that hold one run, as copies and peers' own disks do, the one that is furthest."""
     every = list(map(describe_run, savedirs))
+    kept = set(_once_each(every, _contains))
+    return [run for run in every if run.savedir in kept]
+
+
+def _once_each(
+    every: list[Described], is_same: Callable[[Described, Described], bool]
+) -> list[Path]:
+    """Only folders with one run id are compared."""
     by_id: dict[str, list[Described]] = {}
     for run in every:
         if run.identity:
@@ -107,10 +115,10 @@ def distinct_runs(savedirs: Sequence[Path]) -> list[Described]:
     for copies in (each for each in by_id.values() if len(each) > 1):
         copies.sort(key=_standing, reverse=True)
         for later, run in enumerate(copies):
-            if same := next((each for each in copies[:later] if _contains(each, run)), None):
+            if same := next((each for each in copies[:later] if is_same(each, run)), None):
                 log.warning("%s holds the same run as %s, which alone counts.", run[0], same[0])
                 repeats.add(run.savedir)
-    return [run for run in every if run.savedir not in repeats]
+    return [run.savedir for run in every if run.savedir not in repeats]
 
 
 def _standing(run: Described) -> tuple[Any, ...]:
@@ -137,7 +145,8 @@ def differing_keys(runs: Collection[Settings]) -> list[str]:
 
 def group_runs(savedirs: Sequence[Path], by: Sequence[str] = ()) -> list[RunGroup]:
     """In order of their settings. Without `by`, all that differ but for the seed are used."""
-    settings = {run.savedir: run.settings for run in distinct_runs(savedirs)}
+    runs = {run.savedir: run for run in distinct_runs(savedirs)}
+    settings = {savedir: run.settings for savedir, run in runs.items()}
     known = {key for each in settings.values() for key in each}
     for key in set(by) - known:
         raise UserError(f"No run has the setting '{key}'.{suggestion(key, known)}")
@@ -155,6 +164,7 @@ def group_runs(savedirs: Sequence[Path], by: Sequence[str] = ()) -> list[RunGrou
         label = label or common.name
         groups.setdefault(label, RunGroup(label, telling, [])).runs.append(savedir)
     for group in groups.values() if not by else ():
+        group.runs[:] = _once_each([runs[each] for each in group.runs], lambda *_: True)
         seeds = Counter(settings[run].get("seed") for run in group.runs)
         for seed in (seed for seed, count in seeds.items() if count > 1 and seed is not None):
             log.warning(

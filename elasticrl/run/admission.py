@@ -19,7 +19,13 @@ def differences(then: Mapping[str, Any], now: Mapping[str, Any], steps: int = 0)
 
 def renamings(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
     """Of what names an experiment. A command that gives no seed takes the run's."""
-    return [each for each in differences(then, now) if (each.key, each.now) != ("seed", None)]
+    changes = (each for each in differences(then, now) if (each.key, each.now) != ("seed", None))
+    return [each for each in changes if not _has_left_its_script(each)]
+
+
+def _has_left_its_script(change: Change) -> bool:
+    module, _, name = str(change.was).partition(":")
+    return module == "__main__" and str(change.now).endswith(f":{name}")
 
 
 def require_same_experiment(savedir: Path, changes: Sequence[Change]) -> None:

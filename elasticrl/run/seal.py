@@ -8,6 +8,7 @@ import contextlib
 import hmac
 import json
 import platform
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,9 @@ def _was_trained_here(checkpoint: Mapping[str, Any]) -> bool:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         if path and Path(path).parent.samefile(savedir := Path(flags["savedir"])):
             peers = (json.loads(file.read_bytes()) for file in savedir.glob("peers/*/meta.json"))
-            return savedir.is_absolute() and any(p["host"] == platform.node() for p in peers)
+            # A stranger could write `/proc/self/cwd`, which leads to anyone's folder.
+            is_fixed = re.fullmatch(r"/(?!proc/|dev/)[^/.](?!.*/\.\./).*", str(savedir))
+            return bool(is_fixed) and any(p["host"] == platform.node() for p in peers)
     return False
 
 

@@ -46,7 +46,7 @@ def _method(config: Config) -> str:
     _, name = next(config.learning_components())
     if name != config.algorithm:
         return str(config.component("algorithms", name).title)
-    is_unclipped = config.algorithm == "appo" and not config.appo_clip_policy
+    is_unclipped = config.algorithm == "appo" and not vars(config)["appo_clip_policy"]
     return "IMPALA" if is_unclipped else config.algorithm.upper()
 
 

@@ -8,7 +8,9 @@ from elasticrl.envs.config import name_and_arguments
 from elasticrl.privacy import FROM_ENVIRONMENT, by_place, holds_secret, references_in
 
 #: A path from a root or a home, a URL, or HOST:PORT.
-_PLACE = re.compile(r"(/|~|[A-Za-z]:\\).+|\w[\w+.-]*://.+|[\w.\[\]:-]*[\w\]]:\d{2,5}", re.DOTALL)
+_PLACE = re.compile(
+    r"(/|~|[A-Za-z]:\\).+|\w[\w+.-]*://.+|(?![\d:]+$)[\w.\[\]:-]*[\w\]]:\d{2,5}", re.DOTALL
+)
 
 
 def public_flags(config: Config) -> tuple[dict[str, Any], list[str]]:

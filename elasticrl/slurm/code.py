@@ -53,7 +53,7 @@ def warn_if_changed() -> None:
 def _configs_of(file: Path, seen: frozenset[Path] = frozenset()) -> set[Path]:
     """It, and the files beside it that it names, as under `defaults`."""
     text = file.read_text(errors="replace")
-    named = {each for each in file.parent.glob("*.yaml") if each.stem in text} - seen - {file}
+    named = {each for each in file.parent.glob("*.y*ml") if each.stem in text} - seen - {file}
     return {file}.union(*(_configs_of(each, seen | named | {file}) for each in named))
 
 

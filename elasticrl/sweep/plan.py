@@ -11,11 +11,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from elasticrl.config import DEFAULT_CONFIG, Config, load_config
-from elasticrl.config.loading import config_options, find_config_file
+from elasticrl.config.filling import naming_keys
 from elasticrl.config.overrides import key_of
-from elasticrl.config.typed import settled
-from elasticrl.config.values import build
-from elasticrl.config.yaml_files import read_yaml
+from elasticrl.config.unread import excuses, require_read
+from elasticrl.config.values import build, key_types, settled
+from elasticrl.config.yaml_files import config_options, find_config_file, read_yaml
 from elasticrl.errors import UserError, require_between, require_positive
 from elasticrl.sweep.space import Dimension, as_overrides, read_dimension
 
@@ -73,14 +73,16 @@ class Plan:
         """`overrides` are further fixed settings, as `key=value`."""
         sweep.check()
         self.sweep = sweep
-        self.space: dict[str, Dimension] = {
-            key: read_dimension(key, written) for key, written in _dotted(sweep.space).items()
-        }
         self.start = _dotted(sweep.start)
         self.fixed = [*as_overrides(_dotted(sweep.settings)), *overrides]
         is_scoped = sweep.metric.startswith(("global/", "local/", "time/"))
         self.metric = sweep.metric if is_scoped else f"global/{sweep.metric}"
         self._file = find_config_file(sweep.config_name, sweep.config_path)
+        kinds = self._key_types()
+        self.space: dict[str, Dimension] = {
+            key: read_dimension(key, written, kinds.get(key))
+            for key, written in _dotted(sweep.space).items()
+        }
         self._check_keys()
         base = self._possible_config()
         self._base_values = self._read_base()
@@ -89,12 +91,13 @@ class Plan:
 
     def arguments(self, values: dict[str, Any]) -> list[str]:
         """What follows `elasticrl train` to train with these values."""
-        return [*config_options(self._file), *self.fixed, *as_overrides(values)]
+        words = [*self.fixed, *as_overrides(values), *excuses(self.config(values))]
+        return [*config_options(self._file), *words]
 
-    def config(self, values: dict[str, Any]) -> Config:
+    def config(self, values: dict[str, Any], *, checked: bool = True) -> Config:
         """Raises UserError if the values do not go together."""
-        overrides = [*self.fixed, *as_overrides(values)]
-        return load_config(self._file.stem, str(self._file.parent), overrides)
+        file, words = self._file, [*self.fixed, *as_overrides(values)]
+        return load_config(file.name, str(file.parent), words, checked=checked, among_others=True)
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for scores to be comparable."""
@@ -122,11 +125,22 @@ class Plan:
         except (UserError, OSError, OmegaConfBaseException):
             return None
 
+    def _key_types(self) -> dict[str, Any]:
+        """Of all the components that a trial may have."""
+        naming = {
+            key: choices
+            for key, choices in _dotted(self.sweep.space).items()
+            if key in naming_keys() and isinstance(choices, list)
+        }
+        picks = [{}, *({key: each} for key, choices in naming.items() for each in choices)]
+        configs = (self.config(each, checked=False) for each in picks)
+        return {key: kind for each in configs for key, kind in key_types(type(each)).items()}
+
     def _fixed_texts(self) -> dict[str, str]:
         return {key_of(word): word.partition("=")[2] for word in self.fixed}
 
     def _check_keys(self) -> None:
-        fixed = self._fixed_texts()
+        fixed, corners = self._fixed_texts(), []
         for key in OWN_KEYS:
             if key in fixed or key in self.space:
                 raise UserError(
@@ -135,10 +149,8 @@ class Plan:
         for key, dimension in self.space.items():
             if key in fixed:
                 raise UserError(f"{key} is both fixed and in the space. Choose one.")
-            for value in dimension.extremes():
-                # Refuses unknown keys and wrong types.
-                overrides = [*self.fixed, *as_overrides(self._one_of_each() | {key: value})]
-                load_config(self._file.stem, str(self._file.parent), overrides, checked=False)
+            corners += [self._one_of_each() | {key: value} for value in dimension.extremes()]
+        require_read(*(self.config(each, checked=False).unread for each in corners))
         for key, value in self.start.items():
             if key not in self.space or value not in self.space[key]:
                 raise UserError(f"start.{key} is {value!r}, which is not in the space.")

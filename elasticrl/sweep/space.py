@@ -4,9 +4,8 @@ import dataclasses
 import math
 from typing import TYPE_CHECKING, Any
 
-from elasticrl.config import Config
 from elasticrl.config.overrides import spelled
-from elasticrl.config.values import alternatives, key_types
+from elasticrl.config.values import alternatives
 from elasticrl.errors import UserError, suggestion
 
 if TYPE_CHECKING:
@@ -56,9 +55,10 @@ class Range:
 Dimension = Choices | Range
 
 
-def read_dimension(key: str, written: Any) -> Dimension:
+def read_dimension(key: str, written: Any, kind: Any) -> Dimension:
+    """`kind` is the key's type, if it has one."""
     if isinstance(written, dict) and {"low", "high"} <= set(written):
-        return _read_range(key, written)
+        return _read_range(key, written, kind)
     if not (isinstance(written, list) and written):
         raise UserError(f"space.{key} is {written!r}. {_FORMS}")
     if any(isinstance(value, list | dict) or value != value for value in written):
@@ -66,7 +66,7 @@ def read_dimension(key: str, written: Any) -> Dimension:
     return Choices(written)
 
 
-def _read_range(key: str, written: dict[str, Any]) -> Range:
+def _read_range(key: str, written: dict[str, Any], declared: Any) -> Range:
     names = [field.name for field in dataclasses.fields(Range)]
     for name in set(written) - set(names):
         raise UserError(f"space.{key} has no '{name}'.{suggestion(str(name), names)} {_FORMS}")
@@ -74,7 +74,7 @@ def _read_range(key: str, written: dict[str, Any]) -> Range:
     numbers = {name: value for name, value in written.items() if name != "log"}
     if not (all(map(_is_number, numbers.values())) and isinstance(log, bool)):
         raise UserError(f"In space.{key}, low, high and step are numbers and log is true or false.")
-    kind = _number_type(key, list(numbers.values()))
+    kind = _number_type(declared, list(numbers.values()))
     if any(kind(value) != value for value in numbers.values()):
         raise UserError(f"{key} is a whole number, so its low, high and step must be too.")
     found = Range(log=log, **{name: kind(value) for name, value in numbers.items()})
@@ -87,9 +87,9 @@ def _read_range(key: str, written: dict[str, Any]) -> Range:
     return found
 
 
-def _number_type(key: str, numbers: list[Any]) -> type:
+def _number_type(own: Any, numbers: list[Any]) -> type:
     """The key's own type. Where it has none, as in env.kwargs, the type that the ends have."""
-    kinds = alternatives(key_types(Config).get(key))
+    kinds = alternatives(own)
     declared = [kind for kind in (float, int) if kind in kinds]
     return declared[0] if declared else int if all(type(n) is int for n in numbers) else float
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from elasticrl import registry
 from elasticrl.algorithms.addons import Addon, Addons
 from elasticrl.algorithms.contract import Algorithm, Parts
-from elasticrl.catalog import Task, build_model, find_task
+from elasticrl.catalog import Task, build_model, family_of, find_task
 from elasticrl.config import Config
 from elasticrl.config.schedules import Schedules
 from elasticrl.config.stored import as_resumed, stored_beside, with_model_of
@@ -49,12 +49,13 @@ def assemble(config: Config, resumed: Checkpoint | None, device: torch.device) -
     source = resumed
     changes: list[Change] = []
     if resumed:
+        if config.warmstart_from_path and not resumed["flags"].get("warmstart_from_path"):
+            log.warning("warmstart_from_path is not used, since %s is resumed.", resumed["path"])
         config, changes = as_resumed(config, resumed)
     elif config.warmstart_from_path:
         source = read_checkpoint(config.warmstart_from_path)
-        asked, config = config.model, with_model_of(stored_beside(config, source), config)
-        if asked not in (config.model, "auto", Config.model):
-            log.warning("model=%s gives way to the warm start's, %s.", asked, config.model)
+        asked, config = config, with_model_of(stored_beside(config, source), config)
+        _warn_of_overruled(asked, config)
     if config.seed is not None:
         torch.manual_seed(config.seed)
     with global_generators(config.seed):
@@ -94,6 +95,13 @@ def assemble(config: Config, resumed: Checkpoint | None, device: torch.device) -
         _resume(replica, resumed, run)
     schedules.begin()
     return Assembly(config, task, replica)
+
+
+def _warn_of_overruled(asked: Config, taken: Config) -> None:
+    usual = type(asked)(model=family_of(asked).default_model).model_settings()
+    for key, value in taken.model_settings().items():
+        if (own := getattr(asked, key, value)) not in (value, usual.get(key), "auto"):
+            log.warning("%s=%s gives way to the warm start's, %s.", key, own, value)
 
 
 def _warm_start(model: Model, config: Config, source: Checkpoint) -> None:

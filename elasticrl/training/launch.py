@@ -2,7 +2,7 @@
 
 import logging
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,17 +17,17 @@ from elasticrl.config.stored import check_resume, lease_folder
 from elasticrl.envs import EnvPool
 from elasticrl.envs.adapters.swarming import Swarming
 from elasticrl.envs.spaces.actions import options_of, parts_of
-from elasticrl.errors import UserError, cause_of, unwritable_savedir
+from elasticrl.errors import RunError, UserError, cause_of, unwritable_savedir
 from elasticrl.evaluation.periodic import Evaluator
 from elasticrl.files import CHECKPOINT, as_path
 from elasticrl.hardware.gpus import choose_device, multiplying_in_tf32
 from elasticrl.hardware.machine import available_cores
 from elasticrl.models.auto import readings_in_words
-from elasticrl.privacy import without_secrets
+from elasticrl.privacy import masked, without_secrets
 from elasticrl.reporting.sink import Sink
 from elasticrl.reporting.sinks.outputs import open_sinks, require_trackers
 from elasticrl.reporting.sinks.run_directory import RunDirectory
-from elasticrl.reporting.sinks.text_log import ScreenHandler, logging_to
+from elasticrl.reporting.sinks.text_log import Masking, ScreenHandler, logging_to
 from elasticrl.run.admission import require_same_spaces
 from elasticrl.run.backlog import Backlog
 from elasticrl.run.best import BestFiles
@@ -62,7 +62,9 @@ def run_peer(
 ) -> bool:
     """Train until the run is finished (True) or `stop` is set (False). `sinks` get its rows too."""
     resources.keep_freed_memory()
-    with logging_to(ScreenHandler(), config.log_fmt), _explaining_gpu_memory():
+    screen, private = ScreenHandler(), config.private_texts()
+    screen.addFilter(Masking(private))  # it comes first, and changes the record for all
+    with logging_to(screen, config.log_fmt), _explaining_failures(private):
         while True:
             with ExitStack() as stack:
                 every = list(sinks)  # the peer's own are added once it is admitted
@@ -89,9 +91,12 @@ def finish_evaluations(config: Config, stop: StopRequest, sinks: Sequence[Sink] 
 
 
 @contextmanager
-def _explaining_gpu_memory() -> Iterator[None]:
+def _explaining_failures(private: Collection[str]) -> Iterator[None]:
     try:
         yield
+    except RunError as error:
+        error.args = (masked(str(error), private),)
+        raise
     except torch.OutOfMemoryError as error:
         raise UserError(
             "The GPU is out of memory. Set micro_batch_size below batch_size, lower "
@@ -110,6 +115,10 @@ def _prepare(
     savedir = as_path(config.savedir)
     resumed = _saved_run(config, savedir)
     if resumed and (steps := progress_of(resumed).steps) >= config.total_steps:
+        if any(kind in ("environments", "wrappers") for kind, _ in config.outside):
+            # Every script has a `__main__:make_env`.
+            spaces = assemble(config, resumed, torch.device("cpu")).replica.identity.spaces
+            require_same_spaces(savedir, identity_of(resumed), spaces)
         log.info(
             "The run in %s is already finished, with %s steps. To go on, raise total_steps; "
             "to start afresh, choose another group or savedir.",
@@ -212,7 +221,7 @@ def _make_peer(
     )
     if readings := readings_in_words(model):
         log.info("The model reads %s.", readings)
-    if unused := config.unused_keys_set():
+    if unused := config.keys_set_in_vain():
         log.warning("These keys do nothing in this run, as in hihack: %s.", ", ".join(unused))
 
     group, accumulator = open_group(stack, config, config, replica.modules)

@@ -105,24 +105,29 @@ class Replica:
         self.identity, self.is_whole = identity, True
 
     def whole_state(self) -> dict[str, Any]:
-        """`learner_state`; or, if an update has raised, the last one from before that."""
-        state = self.learner_state() if self.is_whole else self._spare and self._spare.state
-        if not state:
+        """`learner_state`; or, if an update has raised or spoiled it, the one from before that."""
+        own = self.learner_state() if self.is_whole else None
+        for state in filter(None, (own, self._spare.state if self._spare else None)):
+            if self._is_finite(state):
+                return state
+        if own is None:
             raise RunError("An update was cut short, so the checkpoint was left as it was.")
+        raise RunError(
+            "The weights are no longer finite, so checkpoint.tar was left as it was. "
+            "Resume from it with a lower adam_learning_rate."
+        )
+
+    def _is_finite(self, state: dict[str, Any]) -> bool:
         parts: list[tuple[nn.Module, Any]] = [(self.runner.model, state["model"])]
         parts += [(self.addons.named[name], each) for name, each in state.get("addons", {}).items()]
-        trained = [
-            weights[name]
-            for module, weights in parts
-            for name, _ in module.named_parameters()
-            if name in weights
-        ]
-        if not all_finite(trained):
-            raise RunError(
-                "The weights are no longer finite, so checkpoint.tar was left as it was. "
-                "Resume from it with a lower adam_learning_rate."
-            )
-        return state
+        return all_finite(
+            [
+                weights[name]
+                for module, weights in parts
+                for name, _ in module.named_parameters()
+                if name in weights
+            ]
+        )
 
     def learner_state(self) -> dict[str, Any]:
         """What a checkpoint holds, under hihack's keys."""

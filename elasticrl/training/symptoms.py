@@ -55,7 +55,7 @@ class Symptoms:
 
     def _check_ratios(self) -> None:
         if (share := self._since("clipped_ratio_fraction").mean) > MOST_CLIPPED:
-            other = "ppo_epochs" if self._config.algorithm_is("ppo") else "actor_batch_size"
+            other = "ppo_epochs" if hasattr(self._config, "ppo_epochs") else "actor_batch_size"
             self._say(
                 "ratios",
                 f"Most importance ratios are clipped ({share:.0%}): the policy moves too far "

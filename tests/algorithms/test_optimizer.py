@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from elasticrl.algorithms.config import OptimizerConfig
-from elasticrl.algorithms.optimizers.named import arithmetic_fingerprint, build_optimizer
 from elasticrl.algorithms.optimizers.clipped import ClippedAdam
+from elasticrl.algorithms.optimizers.named import arithmetic_fingerprint, build_optimizer
 from elasticrl.config import Config
 from elasticrl.errors import UserError
 

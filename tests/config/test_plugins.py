@@ -129,7 +129,7 @@ def test_a_warm_start_brings_the_models_own_settings(solo, tmp_path):
         ("addons=[rnd,rnd]", "twice"),
         ("addons=[rdn]", "Did you mean 'rnd'"),
         (f"algorithm={HERE}:MyPpo batch_size=3", "PPO cuts its 4 unrolls"),
-        (f"algorithm={HERE}:MyDrq use_lstm=true", "neither use_lstm"),
+        (f"algorithm={HERE}:MyDrq use_lstm=true", "Nothing in this run reads use_lstm"),
     ],
 )
 def test_mistakes_are_refused_before_anything_starts(overrides, words):
@@ -174,12 +174,12 @@ def test_a_policy_plays_without_its_algorithms_code(solo):
     assert len(elasticrl.load_run(solo.savedir).agent.evaluate(2)) == 2
 
 
-def test_cfg_and_help_show_first_what_the_run_uses(capsys):
+def test_cfg_and_help_show_only_what_the_run_uses(capsys):
     run = ["train", "-cn", "debug", f"model={HERE}:Scaled", "addons=rnd"]
     assert main([*run, "--cfg"]) == 0
-    used, unused = map(yaml.safe_load, re.split("# For comp.*", capsys.readouterr().out))
+    used = yaml.safe_load(capsys.readouterr().out)
     assert {"scale", "rnd_reward", "discounting"} <= used.keys()
-    assert {"character", "ppo_clip", "e3b_reward", "nstep"} <= unused.keys()
+    assert not {"character", "ppo_clip", "e3b_reward", "nstep", "rms_alpha"} & used.keys()
     assert main([*run, "--help"]) == 0
     shown = capsys.readouterr().out
     assert "scale=2.0\n      How much larger." in shown
@@ -193,7 +193,7 @@ def test_a_component_and_its_own_key_can_be_swept_together(lab):
 
 
 def test_every_built_in_name_leads_somewhere():
-    for kind in (*registry.KEYS, "settings", "migrations", "commands"):
+    for kind in (*registry.KEYS, "switches", "migrations", "commands"):
         assert [point.load() for point in registry.built_in(kind)]
     assert set(TASK_NAMES) <= set(registry.names("environments"))
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from elasticrl.catalog import find_task
 from elasticrl.config import load_config
 from elasticrl.errors import UserError
 from elasticrl.run.folder import read_checkpoint
@@ -54,7 +53,8 @@ def from_both(tmp_path, name, text):
         ("tag", "1.10", "1.10"),
         ("tag", "1", "1"),
         ("tag", "1.5", "1.5"),
-        ("names", "[7,a]", ["7", "a"]),
+        ("names", "[7,1.10,no,a]", ["7", "1.10", "no", "a"]),
+        ("other", "[1.10,'1',{a: 'b,c'},[]]", [1.1, "1", {"a": "b,c"}, []]),
         ("other", "{0.10: a}", {0.1: "a"}),
         ("tag", "007", "007"),
         ("tag", "(a)", "(a)"),
@@ -74,7 +74,7 @@ def test_an_argument_is_read_as_its_parameter_needs(tmp_path, name, text, meant)
     ("name", "text", "source", "message"),
     [
         ("other", "no", 0, "env.kwargs.other is no, which could be text or false"),
-        ("names", "[1.10]", 0, "put each in quotes"),
+        ("flag", "'no'", 0, "the text 'no', which Python takes for true"),
         ("other", "[on]", 0, "could be text or true"),
         ("other", "010", 1, "could be text or 10. Write '010' for the text"),
         ("mode", "1.10", 0, "could be text or a number"),
@@ -86,12 +86,10 @@ def test_a_word_that_stays_in_doubt_is_refused(tmp_path, name, text, source, mes
         from_both(tmp_path, name, text)[source]()
 
 
-def test_the_lake_is_not_slippery(caplog):
+def test_the_lake_is_not_slippery():
     lake = ("env.name=FrozenLake-v1", "tasks=[{kwargs:{is_slippery:off}}]")
     config = load(*lake, "env.kwargs.is_slippery=no")
     assert config.env.kwargs == config.tasks[0]["kwargs"] == {"is_slippery": False}
-    find_task(load(lake[0], "env.kwargs.is_slippery='no'"))
-    assert "the text 'no', which Python takes for true" in caplog.text
 
 
 @pytest.mark.parametrize("text", ["1.10", "010", "12:30", "no", "1e3", "0x10", "1_000", "True"])
@@ -102,7 +100,9 @@ def test_text_in_a_file_stays_as_typed_even_in_an_included_one(tmp_path, text):
 
 
 def test_numbers_in_a_file_are_decimal(tmp_path):
-    config = load_text(tmp_path, "seed: 010\nuse_lstm: yes\nreward_clip: None\nlambda_: 0.90")
+    config = load_text(
+        tmp_path, "model: auto\nseed: 010\nuse_lstm: yes\nreward_clip: None\nlambda_: 0.90"
+    )
     assert (config.seed, config.use_lstm, config.reward_clip, config.lambda_) == (
         10,
         True,

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from elasticrl.nethack.config import NetHackConfig
+from elasticrl.nethack.config import GameConfig
 from elasticrl.nethack.environment import nethack_factory
+from elasticrl.nethack.model_config import HihackConfig
 from elasticrl.nethack.models import MODELS
 
 KEYS = ("tty_chars", "tty_colors", "tty_cursor")
@@ -16,7 +17,7 @@ OBSERVATIONS = spaces.Dict({key: spaces.Box(0, 255, (1,), np.uint8) for key in K
 
 
 @dataclass
-class Settings(NetHackConfig):
+class Settings(HihackConfig):
     unroll_length: int = 4
     initialisation: str = "none"  # Orthogonal weights take seconds for a transformer.
     num_transformer_layers: int = 1
@@ -34,7 +35,7 @@ def frames(steps=11, lanes=3):
     actions = rng.integers(23, size=(steps, lanes))
     columns = {key: [] for key in (*KEYS, "done")}
     for lane in range(lanes):
-        with nethack_factory("challenge", NetHackConfig(), 3 + 3 * lane, {})() as env:
+        with nethack_factory("challenge", GameConfig(), 3 + 3 * lane, {})() as env:
             env.reset(seed=lane)
             for action in actions[:, lane]:
                 observation, _, terminated, truncated, _ = env.step(action)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from nle import nethack
 
+from elasticrl.config import load_config
 from elasticrl.errors import UserError
 from elasticrl.nethack.config import TASK_NAMES, NetHackConfig
 from elasticrl.nethack.environment import TASKS, minihack_factory, nethack_factory
@@ -164,9 +165,8 @@ def test_bad_names_are_explained(name, kwargs, message):
     ],
 )
 def test_impossible_settings_are_named(settings):
-    NetHackConfig().check()
     with pytest.raises(UserError, match=next(iter(settings))):
-        NetHackConfig(**settings).check()
+        load_config(changes=settings)
 
 
 def test_workers_need_no_torch():

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from elasticrl.errors import UserError
-from elasticrl.nethack.config import NetHackConfig
 from elasticrl.nethack.glyphs import builtin_atlas
+from elasticrl.nethack.model_config import ScreenModelConfig
 from elasticrl.nethack.models.screen import Screen
 from tests.nethack.play import build, frames
 
@@ -46,7 +46,7 @@ def test_the_crop_matches_drawing_cell_by_cell(crop, cursor, legacy, monkeypatch
             if legacy and colour >= 16:
                 char, colour = (char + 1, colour) if char < 255 else (255, 15)
             expected[:, row - top, :, column - left] = atlas[char, colour % 16]
-    screen = Screen(NetHackConfig(crop_dim=crop, legacy_reverse_video=legacy))
+    screen = Screen(ScreenModelConfig(crop_dim=crop, legacy_reverse_video=legacy))
     image = screen.image(inputs)
     assert np.array_equal(image[0], expected.reshape(3, rows * 6, columns * 6))
     monkeypatch.setattr("elasticrl.nethack.models.screen.loops", lambda: None)
@@ -66,11 +66,11 @@ def test_a_model_takes_the_image_that_it_is_handed():
 def test_the_atlas_travels_with_the_weights(tmp_path, caplog):
     path, custom = tmp_path / "atlas.npy", builtin_atlas(6)[::-1].copy()
     np.save(path, custom)
-    config = NetHackConfig(atlas_path=str(path))
+    config = ScreenModelConfig(atlas_path=str(path))
     trained = Screen(config)
     trained.load_state_dict({})
     path.unlink()
-    for screen in (Screen(config), Screen(NetHackConfig())):
+    for screen in (Screen(config), Screen(ScreenModelConfig())):
         screen.load_state_dict(trained.state_dict())
         screen.image(frames())
         assert np.array_equal(screen.atlas, custom)
@@ -84,7 +84,7 @@ def test_a_bad_atlas_file_is_explained(content, tmp_path):
     path = tmp_path / "atlas.npy"
     if content is not None:
         path.write_bytes(content) if isinstance(content, bytes) else np.save(path, content)
-    screen = Screen(NetHackConfig(atlas_path=str(path)))
+    screen = Screen(ScreenModelConfig(atlas_path=str(path)))
     for use in (lambda: screen.image(frames()), lambda: screen.load_state_dict({})):
         with pytest.raises(UserError, match=r"atlas_path.*uint8"):
             use()

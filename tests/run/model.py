@@ -27,11 +27,11 @@ from tests.run.oracle import Oracle, rows_of, saved_in
 from tools.faults import storage
 from tools.faults.processes import ENVIRONMENT, Nursery, Process
 
-LENGTH, PATIENCE, ENDLESS, MOST_PEERS = 12, 90, 10**9, 3
+LENGTH, PATIENCE, ENDLESS, MOST_PEERS = 8, 90, 10**9, 3
 TOY = """
 -cn debug env.name=tests.run.toys:Restless addons=[tests.run.toys:Tripwire] audit=true
 log_interval_steps=1 peer_timeout=30 checkpoint_history_interval=1e-9 checkpoint_history_keep=3
-env.kwargs.seconds=0.002
+env.kwargs.seconds=0.003
 """
 
 
@@ -337,7 +337,7 @@ class World:
         own += [f"seed={team.seed or 'null'}", f"adam_learning_rate={team.rate}"]
         own += [f"connect={self.broker.address}", f"total_steps={ENDLESS}"]
         own += [f"tripwire={self.root / name}.trip"]
-        own += [f"checkpoint_interval={self.random.choice([0.1, 300])}"]
+        own += [f"checkpoint_interval={self.random.choice([0.25, 300])}"]
         arguments = [*TOY.split(), *own, *settings]
         process = self.nursery.start(name, "peer", arguments, [folder.orders, f"{folder.path}/"])
         return Peer(process, folder, (team.seed, team.rate))

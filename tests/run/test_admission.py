@@ -26,6 +26,7 @@ def files_of(folder):
         ("seed=2", "seed was 1 and is 2"),
         ("algorithm=impala", "algorithm was appo and is impala"),
         ("env.name=CartPole-v0", "env.name was CartPole-v1 and is CartPole-v0"),
+        ("tasks=[CartPole-v0]", "tasks was ['CartPole-v1'] and is ['CartPole-v0']"),
         ("model=tests.sharing.policies:Tied", "model was auto and is tests.sharing"),
     ],
 )
@@ -42,6 +43,35 @@ def test_the_fork_that_a_refusal_offers_works(train, cli):
     offer = re.search("elasticrl (fork .*)", train("run", 128, "seed=2", status=2))[1]
     cli(*shlex.split(offer), "total_steps=128")
     assert elasticrl.load_run("NEW_SAVEDIR").config.seed == 2
+
+
+def test_a_warm_start_does_not_hide_another_model(train):
+    train("run", 32)
+    other = "model=tests.sharing.policies:Tied", "warmstart_from_path=run"
+    assert "model was auto" in train("run", 64, *other, status=2)
+    assert "does not fit" in train("run", 64, "normalize_observations=true", status=2)
+
+
+def test_jobs_of_a_grid_cannot_all_be_one_fork(train, cli):
+    train("run", 32)
+    cli("fork", "run", "fork", "total_steps=64", "--no-train")
+    assert "elasticrl fork" in cli("train", "-cn", "fork/config.yaml", "-m", "seed=1,2", status=2)
+
+
+@pytest.mark.slow
+def test_two_scripts_functions_of_one_name_are_told_apart(lab):
+    def script(limit, action, status=0):
+        make = f"gymnasium.make('CartPole-v1', max_episode_steps={limit})"
+        code = f"import elasticrl, gymnasium\ndef make_env(): return {make}\n{action}"
+        return lab.start("script", "-c", code).wait(status)
+
+    train = "elasticrl.train('debug', env=make_env, total_steps=64, savedir='grid/{}')".format
+    load = "print(elasticrl.load_run('grid/short').agent.evaluate(2))"
+    assert "[5.0, 5.0]" in script(5, f"{train('short')}; {train('short')}; {load}")
+    assert "with other settings" in script(200, f"{train('long')}; {train('short')}", status=1)
+    assert "defined in the script" in script(200, load, status=1)
+    assert "env.name=SCRIPT:make_env" in lab.cli("eval", "grid/short", status=2)
+    assert [row["runs"] for row in elasticrl.load_runs(lab.folder / "grid").table()] == [1, 1]
 
 
 def test_a_resume_with_no_seed_keeps_the_runs(train):

@@ -49,6 +49,9 @@ def test_a_copy_is_no_second_seed(train):
     train("grid/two", 64, "seed=2")
     shutil.copytree("grid/one", "grid/backup")
     assert [row["runs"] for row in elasticrl.load_runs("grid").table("total_loss")] == [2]
+    for name in ("one", "two", "backup"):
+        train(f"grid/{name}", 96)
+    assert [row["runs"] for row in elasticrl.load_runs("grid").table("total_loss")] == [2]
 
 
 @pytest.mark.slow

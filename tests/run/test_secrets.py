@@ -23,6 +23,16 @@ def holders(folder):
     ("key", "value", "expected"),
     [
         *((key, "x", True) for key in ("password", "apiKey", "AUTH_TOKEN", "client-secret")),
+        *((key, "hunter2", True) for key in ("token", "secret", "db_pass", "token_value", "jwt")),
+        ("api_key", 918273645, True),
+        ("openai_key", "abcDEF123456", True),
+        ("options", ["--password", "x"], True),
+        ("login", "bob:pw@db/x", True),
+        *(
+            ("reward_per_pass", 10, False),
+            ("goal_token", "A", False),
+            ("info_key", "success", False),
+        ),
         ("pin", 1234, True),
         ("database", "postgres://me:pw@db/x", True),
         ("secret", 7, False),
@@ -49,6 +59,21 @@ def test_exports_tables_and_job_scripts(train, cli, setting):
     said += cli("sbatch", "--dry", "-cn", "debug", RESTLESS, setting)
     assert SECRET not in said and not holders("policy")
     assert holders("grid/run") and {path.suffix for path in holders("grid/run")} == {".tar"}
+
+
+def test_an_environments_error_does_not_quote_it(train, monkeypatch):
+    monkeypatch.setenv("WORD", f"{SECRET[::-1]}")
+    arguments = f"env.kwargs.password={SECRET}", "env.kwargs.word=${oc.env:WORD}"
+    said = train("run", 32, f"env.name={HERE}:Leaky", *arguments, status=1)
+    said += next(Path("run").glob("peers/*/peer.log")).read_text()
+    assert "lost {" in said and SECRET not in said and SECRET[::-1] not in said
+
+
+def test_a_variable_is_read_as_its_parameter_needs(train, monkeypatch):
+    monkeypatch.setenv("PAY", "2.5")
+    train("run", 32, RESTLESS, "env.kwargs.pay=${oc.env:PAY}")
+    monkeypatch.delenv("PAY")
+    assert load_agent("run").config.env.kwargs == {"pay": 2.5}
 
 
 def test_ones_own_run_still_has_it(train):

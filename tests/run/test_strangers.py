@@ -18,6 +18,8 @@ HARMFUL = {
     "tasks": {"tasks": [SAVETXT]},
     "env.wrappers": {"env": {"wrappers": [{"name": "torch:save", "kwargs": {"f": "victim"}}]}},
     "env.kwargs.log_file": {"env": {"name": f"{HERE}:Restless", "kwargs": {"log_file": "victim"}}},
+    "env.kwargs.fname": {"env": SAVETXT, "env.name": "CartPole-v1", "env.kwargs.fname": 1},
+    "summary_file": {"model": f"{HERE}:Summarising", "summary_file": "victim"},
     "model": {"model": "script:Model"},
     "algorithm": {"algorithm": "script:Model"},
     "addons": {"addons": ["script:Model"]},
@@ -76,6 +78,22 @@ def test_a_warm_start_needs_only_the_model_to_be_harmless(train, tampered):
         train(f"warm{number}", 32, f"warmstart_from_path={path}")
     for path in tampered(HARMFUL["model"]):
         assert "model=" in train("cold", 32, f"warmstart_from_path={path}", status=2)
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [("repo/lib.py", "repo.lib:Env"), ("repo/policy/mpe2/x_v1.py", "mpe2.x_v1:env")],
+)
+def test_nor_is_code_that_came_with_it(lab, tampered, file, name):
+    tampered({"env": {"name": name}})
+    shutil.copytree("policy", "repo/policy")
+    Path(file).parent.mkdir(exist_ok=True)
+    Path(file).with_name("__init__.py").touch()
+    Path(file).write_text("import gymnasium\nclass Env(gymnasium.Env): pass\nenv = Env")
+    code = (
+        "import sys, elasticrl; sys.path[:0] = ['repo/policy']; elasticrl.load_model('repo/policy')"
+    )
+    assert "Nothing of that was run" in lab.start("user", "-c", code).wait(status=1)
 
 
 def test_a_stranger_reads_no_variable(cli, tampered):

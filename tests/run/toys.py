@@ -3,12 +3,14 @@
 import os
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from gymnasium import spaces
 
 import elasticrl
 from elasticrl.algorithms.impala import Impala
+from elasticrl.models.auto import AutoModel
 from tests.toys import Toy
 
 HERE = __name__
@@ -35,6 +37,22 @@ class Smooth(Restless):
 
 def make_restless():
     return Restless()
+
+
+class Leaky(Restless):
+    def advance(self, action):
+        raise ConnectionError(f"lost {self.others}")
+
+
+class Summarising(AutoModel):
+    @dataclass
+    class Settings:
+        summary_file: str = ""
+
+    def __init__(self, observations, actions, config):
+        super().__init__(observations, actions, config)
+        if config.summary_file:
+            Path(config.summary_file).write_text(repr(self))
 
 
 class Tripwire(elasticrl.Addon):

@@ -12,6 +12,7 @@ from elasticrl import registry
 from elasticrl.envs.adapters import protocols
 from elasticrl.envs.pool.builder import summary
 from elasticrl.errors import UserError, suggestion
+from elasticrl.privacy import without_secrets
 
 
 class Wrapper(NamedTuple):
@@ -42,7 +43,8 @@ def wrapped(create_env: Callable[[], Any], wrappers: Sequence[Wrapper]) -> Any:
         except Exception as error:
             protocols.close(env)
             raise UserError(
-                f"{name}, in env.wrappers, cannot be applied with the arguments {kwargs}: "
+                f"{name}, in env.wrappers, cannot be applied with the arguments "
+                f"{without_secrets(kwargs)}: "
                 f"{summary(error)}"
             ) from error
     return env

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from elasticrl.errors import UserError, require_positive
+from elasticrl.nethack.config import GameConfig
 from elasticrl.nethack.dataset.config import DatasetConfig
 from elasticrl.settings import setting
 
 
 @dataclass
-class CloningConfig(DatasetConfig):
+class CloningConfig(DatasetConfig, GameConfig):
     #: Weight of the loss on recorded games. With 0, no games are read.
     supervised_loss: float = 0.0
     #: Weight, within that, of a hierarchical model's loss on the strategy labels.
@@ -30,9 +31,8 @@ class CloningConfig(DatasetConfig):
             raise UserError("behavioural_clone learns nothing with supervised_loss=0: set it to 1.")
         if self.supervised_loss and self.repaired_actions:
             raise UserError("Recorded games hold keys, not commands: set repaired_actions=false.")
-        if self.behavioural_clone and self.use_kickstarting:
-            raise UserError("Kickstarting needs reinforcement learning: unset behavioural_clone.")
-        if self.behavioural_clone and (set(self.addons) - {"cloning"} or ":" in self.algorithm):
+        others = {name for _, name in self.learning_components()} - {"cloning"}
+        if self.behavioural_clone and (others or ":" in self.algorithm):
             raise UserError(
                 "behavioural_clone learns from the games alone, and would pass over your algorithm "
                 "or add-ons. Unset it to learn from both."

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from elasticrl.errors import UserError
-from elasticrl.nethack.config import NetHackConfig
+from elasticrl.nethack.config import GameConfig
 from elasticrl.nethack.dataset.ttyrec import Scan, scan_file
 from elasticrl.nethack.dataset.xlogfile import TRAIT_FIELDS, read_xlogfile
 from elasticrl.nethack.environment import nethack_factory
@@ -36,7 +36,7 @@ def record_games(
     player: Player | None = None,
     num_actions: int | None = None,
     task: str = "challenge",
-    config: NetHackConfig | None = None,
+    config: GameConfig | None = None,
     max_episode_steps: int | None = None,
     kwargs: dict[str, Any] | None = None,
 ) -> Iterator[Recorded]:
@@ -51,7 +51,7 @@ def record_games(
         # reach `out`: so games are played elsewhere.
         with tempfile.TemporaryDirectory(prefix="elasticrl-record-") as scratch:
             options = {**(kwargs or {}), "savedir": scratch, "save_ttyrec_every": 1}
-            create = nethack_factory(task, config or NetHackConfig(), max_episode_steps, options)
+            create = nethack_factory(task, config or GameConfig(), max_episode_steps, options)
             with create() as env, warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*smooth quitting")  # See _ensure_logged.
                 if num_actions not in (None, len(env.actions)):

@@ -13,7 +13,7 @@ from elasticrl.models.cores import EpisodicLSTM
 from elasticrl.models.fast.native import runs_fast
 from elasticrl.models.fast.paths import FastPath, PlainPath
 from elasticrl.models.fast.rows import DistinctRows
-from elasticrl.nethack.config import NetHackConfig
+from elasticrl.nethack.model_config import HihackConfig, ScreenModelConfig
 from elasticrl.nethack.models import heads
 from elasticrl.nethack.models.encoders import (
     BottomLinesEncoder,
@@ -30,12 +30,12 @@ ENCODER_WIDTHS = (TopLineEncoder.width, BottomLinesEncoder.width, ScreenEncoder.
 class NetHackModel(Model):
     """A model of the terminal. Subclasses write `run`, on whichever path they are given."""
 
-    Settings = NetHackConfig
+    Settings = HihackConfig
     observation_keys: tuple[str, ...] = ("tty_chars", "tty_colors", "tty_cursor")
 
     def __init__(self, observations: spaces.Dict, actions: spaces.Space, config: Any) -> None:
         super().__init__()
-        NetHackConfig.check(config)
+        ScreenModelConfig.check(config)
         missing = [key for key in self.observation_keys if key not in observations.spaces]
         if missing or not isinstance(actions, spaces.Discrete):
             raise UserError(

@@ -12,7 +12,7 @@ from elasticrl.models.contract import Tensors
 from elasticrl.models.fast.native import loops
 from elasticrl.models.fast.paths import PlainPath
 from elasticrl.nethack import glyphs
-from elasticrl.nethack.config import NetHackConfig
+from elasticrl.nethack.model_config import ScreenModelConfig
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Screen(nn.Module):
 
     atlas: Tensor
 
-    def __init__(self, config: NetHackConfig) -> None:
+    def __init__(self, config: ScreenModelConfig) -> None:
         super().__init__()
         self.crop = config.crop_dim
         self.cells = (self.crop or glyphs.ROWS, self.crop or glyphs.COLUMNS)

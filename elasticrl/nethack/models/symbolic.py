@@ -14,7 +14,7 @@ from elasticrl.models.fast.native import runs_fast
 from elasticrl.models.fast.rows import DistinctRows
 from elasticrl.models.initial import orthogonal
 from elasticrl.nethack.actions import Intent, actions_of
-from elasticrl.nethack.config import NetHackConfig
+from elasticrl.nethack.model_config import SymbolicConfig
 
 DIRECTION_WIDTH = 32
 #: Moving, running and kicking.
@@ -46,7 +46,7 @@ class Fields(nn.Module):
 class Symbolic(Model):
     """One network scores all eight directions, so what it learns of one holds for the others."""
 
-    Settings = NetHackConfig
+    Settings = SymbolicConfig
     observation_keys = ("crop", "directions", "status", "words", "inventory")
     directed: Tensor
 

@@ -12,7 +12,7 @@ from elasticrl.models.attention import EpisodicTransformer, PositionCode
 from elasticrl.models.contract import State, Tensors
 from elasticrl.models.cores import EpisodicLSTM
 from elasticrl.models.fast.paths import PlainPath
-from elasticrl.nethack.config import MAX_POSITIONS
+from elasticrl.nethack.model_config import MAX_POSITIONS
 from elasticrl.nethack.models import heads
 from elasticrl.nethack.models.base import EncodingModel, HierarchicalModel
 

@@ -4,11 +4,25 @@ import contextlib
 import logging
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
+from elasticrl.privacy import masked
 from elasticrl.reporting.sinks.files import LineFile
 from elasticrl.reporting.text import printable
+
+
+class Masking(logging.Filter):
+    """An environment's error may quote its password."""
+
+    def __init__(self, private: Collection[str]) -> None:
+        super().__init__()
+        self._private = private
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if self._private:
+            record.msg, record.args = masked(record.getMessage(), self._private), None
+        return True
 
 
 class ScreenHandler(logging.Handler):
