@@ -18,7 +18,7 @@ from elasticrl.envs.family import Callables, Family, GymnasiumIds
 from elasticrl.envs.spaces.masks import observed
 from elasticrl.envs.spaces.observations import Leaf
 from elasticrl.errors import UserError, suggestion
-from elasticrl.models.contract import Model
+from elasticrl.models.contract import Model, as_model
 
 
 class Task(NamedTuple):
@@ -104,10 +104,7 @@ def build_model(config: Config, task: Task) -> Model:
     model = build(observed(task.observations), task.actions, config)
     if not isinstance(model, nn.Module):
         raise UserError(f"model={config.model} gave a {type(model).__name__}, not a Module.")
-    if not isinstance(model, Model):  # A plain module gets the contract's defaults.
-        model.__class__ = type(type(model).__name__, (type(model), Model), {})
-    assert isinstance(model, Model)
-    return model
+    return as_model(model)
 
 
 def _task_list(config: Config) -> Task:

@@ -34,10 +34,10 @@ is a dict of tensors, `State` a tuple of them, and `Row` a flat dict of
 SECTIONS = {
     "Training and runs": "train load_run load_runs load_model Run runs.Runs saved.Agent "
     "saved.load_agent playing.Player evaluation.Played errors.UserError errors.RunError",
-    "Models and add-ons": "Model Addon setting",
+    "Models and add-ons": "Model Distribution Addon setting",
     "Algorithms": "algorithms.contract.Algorithm algorithms.contract.Parts "
     "algorithms.contract.Frame algorithms.contract.Batch algorithms.contract.Loss "
-    "Batcher",
+    "Replay algorithms.replay.Sample Batcher",
     "V-trace": "vtrace",
     "Environments": "Family EnvPool envs.StepFuture envs.StepResult",
     "Groups": "Broker Rpc Group cluster.reductions.Future Accumulator cluster.Progress "
@@ -47,6 +47,7 @@ SECTIONS = {
 INTERNAL = {
     "Group": "is_vacant host annex poll",
     "Rpc": "broker_address broker_moves on_close",
+    "Distribution": "masked vtrace",
     "Progress": "after",
     "StepResult": "leaves from_leaves",
     "Future": "__init__ fail succeed",

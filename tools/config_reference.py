@@ -5,8 +5,10 @@ import dataclasses
 import sys
 from pathlib import Path
 
+from elasticrl import registry
 from elasticrl.config import Config
 from elasticrl.config.describing import comments_of
+from elasticrl.config.schema import settings_of
 from elasticrl.envs.config import EnvConfig
 from elasticrl.settings import own_fields
 
@@ -17,23 +19,30 @@ TITLES = {
     "ClusterConfig": "The group",
     "PeerConfig": "The peer",
     "EnvConfig": "The environment",
+    "TaskListConfig": "Lists of tasks",
     "CheckpointConfig": "Checkpoints",
     "OptimizerConfig": "The optimizer",
-    "ActorCriticConfig": "IMPALA, APPO and PPO",
-    "PpoConfig": "PPO alone",
+    "LearnerConfig": "The algorithm",
     "ModelConfig": "The model",
-    "TaskListConfig": "Lists of tasks",
+    "ActorCriticConfig": "IMPALA, APPO and PPO",
+    "ImpalaConfig": "IMPALA and APPO alone",
+    "PpoConfig": "PPO alone",
+    "AutoConfig": "The `auto` model",
+    "LayersConfig": "`auto`, `Symbolic` and DrQ-v2's model",
+    "LstmConfig": "`auto`, `Symbolic` and `ImpalaResNet`",
     "KickstartingConfig": "Kickstarting",
     "RndConfig": "RND",
     "E3bConfig": "E3B",
-    "NetHackConfig": "NetHack",
-    "PretrainedConfig": "Starting NetHack's LSTM from weights",
+    "GameConfig": "NetHack",
+    "NetHackModelConfig": "NetHack's models",
+    "ScreenModelConfig": "hihack's models",
+    "PretrainedConfig": "Starting their LSTM from weights",
     "CloningConfig": "Cloning",
     "DatasetConfig": "Recorded games",
+    "NetHackConfig": "Accepted for hihack's sake",
     "DrqModelConfig": "DrQ-v2's networks",
     "DrqConfig": "DrQ-v2",
-    "ReplayConfig": "Replay",
-    "UnusedConfig": "Accepted for hihack's sake",
+    "ReplayConfig": "Its replay",
 }
 
 
@@ -58,7 +67,9 @@ def rows(component: type) -> list[str]:
 
 
 def reference() -> str:
-    components = [each for each in (*Config.__mro__[:-1], EnvConfig) if rows(each)]
+    points = (point for kind in registry.KEYS for point in registry.built_in(kind))
+    declared = [Config, EnvConfig, *(part for each in points for part in settings_of(each.load()))]
+    components = {each for part in declared for each in part.__mro__[:-1] if rows(each)}
     return "".join(
         f"\n## {TITLES[each.__name__]}\n\n| Key | Default | Meaning |\n|---|---|---|\n"
         + "\n".join(rows(each))

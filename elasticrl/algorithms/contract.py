@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from elasticrl.algorithms.memory import EnvIndex
-from elasticrl.algorithms.optimizers.clipped import ClippedOptimizer
+from elasticrl.algorithms.optimizers.plain import PlainOptimizer
 from elasticrl.envs import StepResult
 from elasticrl.models.contract import State, Tensors
 from elasticrl.models.runner import Runner
@@ -86,8 +87,12 @@ class Algorithm(ABC):
     #: Whether it leaves out the frames of absent agents. Otherwise a game of several is refused.
     takes_teams = False
 
-    #: What `apply` and the state dict use, unless they are overridden.
-    optimizer: ClippedOptimizer
+    #: What `model=auto` builds for this algorithm, if not the usual model.
+    auto_model: type[nn.Module] | None = None
+
+    #: What `apply` and the state dict use, unless they are overridden: any of torch's, or what
+    #: `build_optimizer(modules, config)` gives, which follows all the optimizer's settings.
+    optimizer: Any
 
     @abstractmethod
     def wants_experience(self) -> bool:
@@ -123,23 +128,32 @@ class Algorithm(ABC):
             trained_steps: the group's steps before this update.
             committed: the statistics that came with this update.
         """
-        return self.optimizer.step(trained_steps)
+        return managed(self).step(trained_steps)
 
     def replicated_tensors(self) -> list[Tensor]:
         """What all peers must agree on, besides the model."""
-        return self.optimizer.moments()
+        return managed(self).moments()
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint and a joining peer need besides the model: plain data and tensors."""
-        return {"optimizer": self.optimizer.state_dict()}
+        return {"optimizer": managed(self).state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take the `state` that `state_dict` gave, here or on another peer."""
         if "optimizer" in state:
-            self.optimizer.load_state_dict(state["optimizer"])
+            managed(self).load_state_dict(state["optimizer"])
 
     def start(self, seed: list[int]) -> None:  # noqa: B027
         """Called once the peer has joined, with the `seed` of this peer's own random stream."""
 
     def close(self) -> None:  # noqa: B027
         """Release whatever `start` took."""
+
+
+def managed(algorithm: Algorithm) -> Any:
+    """Its optimizer, with the methods of a `ClippedOptimizer`; None if it has none."""
+    if not isinstance(optimizer := getattr(algorithm, "optimizer", None), Optimizer):
+        return optimizer
+    if getattr(vars(algorithm).get("_plain_optimizer"), "optimizer", None) is not optimizer:
+        vars(algorithm)["_plain_optimizer"] = PlainOptimizer(optimizer)
+    return vars(algorithm)["_plain_optimizer"]

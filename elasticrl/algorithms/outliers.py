@@ -27,7 +27,7 @@ class Outliers:
     def __init__(self, statistics: Statistics) -> None:
         self._statistics = statistics
         self._reported: set[str] = set()
-        self._on_their_way: dict[str, Tensor] = {}
+        self._on_their_way: dict[object, Tensor] = {}
 
     def counted_rewards(self, rewards: Tensor) -> Tensor:
         """Of `[T, B]`."""
@@ -49,7 +49,7 @@ class Outliers:
         samples = normaliser.samples(values)
         middle, reach = normaliser.usual_range(samples, self._statistics)
         is_wild = (samples - middle).abs() > WILD * reach + LEAST_WILD_DISTANCE
-        self._report(f"an observation '{normaliser.key}'", samples, is_wild, env_ids)
+        self._report(f"an observation '{normaliser.key}'", samples, is_wild, env_ids, normaliser)
         return normaliser.named(samples.clamp(middle - reach, middle + reach))
 
     def counted(self, name: str, samples: Tensor) -> Tensor:
@@ -58,8 +58,10 @@ class Outliers:
         reach = MOST_COUNTED_DEVIATIONS * known.variance**0.5
         return samples.clamp(known.mean - reach, known.mean + reach) if reach else samples
 
-    def _report(self, what: str, values: Tensor, is_wild: Tensor, env_ids: Tensor) -> None:
-        """On a GPU a batch later, since by then the finding has arrived without a wait."""
+    def _report(
+        self, what: str, values: Tensor, is_wild: Tensor, env_ids: Tensor, finder: object = None
+    ) -> None:
+        """On a GPU at that `finder`'s next batch, since by then it has arrived without a wait."""
         if what in self._reported or (values.is_cpu and not is_wild.any()):
             return
         # The pool reports those that are not finite.
@@ -70,7 +72,8 @@ class Outliers:
         )
         if not found.is_cpu:
             sent = found.to("cpu", non_blocking=True)
-            found, self._on_their_way[what] = self._on_their_way.get(what, torch.zeros(2)), sent
+            found = self._on_their_way.get(finder, torch.zeros(2))
+            self._on_their_way[finder] = sent
         if found[1]:
             self._reported.add(what)
             log.warning(

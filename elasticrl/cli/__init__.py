@@ -1,7 +1,7 @@
 """The command line: parse, then call.
 
-Each command is a module with `add_arguments(parser)` and `run(args)`. It imports what is heavy
-inside `run`, so that `--help` answers at once.
+Each command is a registered module with `add_arguments(parser)` and `run(args)`. It imports what
+is heavy inside `run`, so that `--help` answers at once.
 """
 
 import argparse
@@ -12,29 +12,10 @@ import os
 import select
 import sys
 from collections.abc import Callable, Sequence
-from types import MappingProxyType
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from elasticrl import __version__
+from elasticrl import __version__, registry
 from elasticrl.errors import RunError, UserError, suggestion
-
-COMMANDS = MappingProxyType(
-    {
-        "train": "train on this machine",
-        "broker": "introduce peers to one another",
-        "status": "list a broker's groups and peers",
-        "doctor": "check this node's network, storage and GPU",
-        "plot": "draw learning curves and throughput",
-        "table": "give the final scores of groups of runs, over their seeds",
-        "fork": "start a new run from a checkpoint, with its optimizer and counters",
-        "sbatch": "submit peers to a SLURM cluster",
-        "eval": "play episodes with a checkpoint, and report its score",
-        "export": "write a policy as safetensors with a model card, and push it to the Hub",
-        "sweep": "search for good settings",
-        "adapt": "adapt a checkpoint to a new task",
-        "dataset": "inspect or record games to learn from",
-    }
-)
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,23 +25,32 @@ class Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    if name in COMMANDS:
+    if name in (commands := registry.names("commands")):
         return run_command(name, f"elasticrl {name}", rest)
     if name in ("-h", "--help", "--version"):
         print(f"elasticrl {__version__}" if name == "--version" else _overview())
         return 0
-    _complain(f"There is no command '{name}'.{suggestion(name, COMMANDS)} See `elasticrl --help`.")
+    _complain(f"There is no command '{name}'.{suggestion(name, commands)} See `elasticrl --help`.")
     return UserError.exit_status
 
 
-def run_command(module: str, prog: str, argv: Sequence[str]) -> int:
+def command_named(name: str) -> Any:
+    """`peer` is what `python -m elasticrl.experiment` runs."""
+    return (
+        importlib.import_module("elasticrl.cli.peer")
+        if name == "peer"
+        else registry.load("commands", name)
+    )
+
+
+def run_command(name: str, prog: str, argv: Sequence[str]) -> int:
     # Otherwise torch prints a C++ stack trace whenever another peer's store goes away.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # many environments import it
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's locale may be plain ASCII
-    command = importlib.import_module(f"elasticrl.cli.{module}")
+    command = command_named(name)
     parser = Parser(
         prog,
         description=command.__doc__,
@@ -117,7 +107,8 @@ def _complain(message: str) -> None:
 
 
 def _overview() -> str:
-    commands = "".join(f"  {name:<9}{summary}\n" for name, summary in COMMANDS.items())
+    summaries = {name: command_named(name).__doc__ or "\n" for name in registry.names("commands")}
+    commands = "".join(f"  {name:<9}{text.splitlines()[0]}\n" for name, text in summaries.items())
     return (
         f"usage: elasticrl COMMAND [--help] ...\n\n{commands}\n"
         "One peer of a group is: python -m elasticrl.experiment connect=HOST:PORT [key=value ...]\n"

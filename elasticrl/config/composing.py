@@ -46,7 +46,7 @@ def compose(values: Mapping[str, Any], given: Components) -> Composed:
     default_model = getattr(families[0], "default_model", Config.model)
     algorithm = use("algorithms", values.get("algorithm", Config.algorithm))
     model = values.get("model", default_model)
-    if is_algorithms_own := model == "auto" and hasattr(algorithm, "auto_model"):
+    if is_algorithms_own := model == "auto" and getattr(algorithm, "auto_model", None):
         used["models", "auto"] = algorithm.auto_model
     use("models", model)
     for name in addons if isinstance(addons := values.get("addons"), list) else [addons]:
@@ -62,7 +62,11 @@ def compose(values: Mapping[str, Any], given: Components) -> Composed:
     _check_keys(declared)
     parts = [part for each in declared.values() for part in each]
     # There is no telling which of its kind's usual keys someone's component reads.
-    parts += [AutoConfig] * any(kind == "models" for kind, _ in outside)
+    models = (
+        getattr(each, "func", each) for (kind, _), each in outside.items() if kind == "models"
+    )
+    homes = (str(getattr(each, "__module__", "")) for each in models)
+    parts += [AutoConfig] * any(not home.startswith("elasticrl.") for home in homes)
     parts += [ImpalaConfig] * any(key[0] == "algorithms" and not declared[key] for key in outside)
     of_models = (each for key in outside if key[0] == "models" for each in declared[key])
     roles = {part: ARCHITECTURE for each in of_models for part in _own_parts(each)}

@@ -57,9 +57,8 @@ def load_config(
     config = filled.build(resolved(values))
     fit_arguments(config, variables := from_variables(values))
     unread = unread_keys(config, filled, written)
-    if among_others:
-        config = config.extended(unread=unread)
-    else:
+    config = config.extended(unread=unread, typed_keys=filled.given)
+    if not among_others:
         require_read(unread)
     if checked:
         config.check()

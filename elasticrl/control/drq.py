@@ -12,15 +12,15 @@ from torch import Tensor
 
 from elasticrl.algorithms.contract import Algorithm, Batch, Frame, Loss, Parts
 from elasticrl.algorithms.optimizers import build_optimizer
+from elasticrl.algorithms.ring import Ring, Transitions, frame_bytes, require_memory
 from elasticrl.control import storage
 from elasticrl.control.config import ControlConfig
 from elasticrl.control.losses import drq_losses
 from elasticrl.control.model import DrqModel
-from elasticrl.control.replay import Replay, Transitions, frame_bytes
 from elasticrl.errors import UserError
 from elasticrl.files import on_disk
 from elasticrl.hardware.devices import on_host
-from elasticrl.hardware.machine import gibibytes, memory_limit
+from elasticrl.hardware.machine import gibibytes
 from elasticrl.nest import map_leaves
 from elasticrl.privacy import disguised
 from elasticrl.stats import Statistics
@@ -66,9 +66,7 @@ class Drq(Algorithm):
         self._pace = Pace(config.steps_per_update, config.replay_warmup, gradients)
         self._model.noise.fill_(config.noise_start)
 
-        self._replay = Replay(
-            model.layout, _capacity(config, model, parts.num_envs), parts.num_envs
-        )
+        self._replay = Ring(model.layout, _capacity(config, model, parts.num_envs), parts.num_envs)
         self._store = None
         if interval := config.replay_save_interval:
             root = on_disk(config.savedir) / storage.FOLDER
@@ -161,11 +159,7 @@ def _rows(transitions: Transitions, rows: slice) -> Transitions:
 def _capacity(config: ControlConfig, model: DrqModel, num_envs: int) -> int:
     each = frame_bytes(model.layout)
     capacity = min(config.replay_capacity, int(config.replay_memory * 2**30) // each)
-    if capacity * each > memory_limit():
-        raise UserError(
-            f"A full replay would take {gibibytes(capacity * each)}, and there is "
-            f"{gibibytes(memory_limit())} of memory. Lower replay_memory, which is in GiB."
-        )
+    require_memory(capacity * each, "replay_memory, which is in GiB")
     # An episode of one step takes two frames.
     least = 2 * (config.replay_warmup + num_envs * (max(model.history.values()) + config.nstep))
     if capacity < least:

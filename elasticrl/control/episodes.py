@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from elasticrl.control.replay import NONE, Arrays, Layout, Replay, Segment
+from elasticrl.algorithms.ring import NONE, Arrays, Layout, Ring, Segment
 from elasticrl.envs.spaces.masks import keyed
 
 #: (observation, reward, is it an episode's first?) to an action.
@@ -32,8 +32,8 @@ def play(env: gymnasium.Env, player: Player, count: int, seed: int) -> list[Epis
     return [_play_one(env, player, seed + index) for index in range(count)]
 
 
-def as_replay(episodes: list[Episode], layout: Layout) -> Replay:
-    replay = Replay(layout, sum(len(episode.frames) for episode in episodes))
+def as_replay(episodes: list[Episode], layout: Layout) -> Ring:
+    replay = Ring(layout, sum(len(episode.frames) for episode in episodes))
     for episode in episodes:
         frames = {key: np.stack([frame[key] for frame in episode.frames]) for key in layout}
         previous = np.arange(len(episode.frames)) + replay.end - 1

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from elasticrl.algorithms.ring import Transitions
 from elasticrl.control.augmentation import random_shift
 from elasticrl.control.config import ControlConfig
 from elasticrl.control.model import DrqModel
 from elasticrl.control.networks import Features
-from elasticrl.control.replay import Transitions
 from elasticrl.hardware import devices
 from elasticrl.models.contract import Tensors
 

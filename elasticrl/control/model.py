@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from elasticrl.algorithms.ring import Layout
 from elasticrl.control.config import DrqModelConfig
 from elasticrl.control.networks import (
     Augmentation,
@@ -19,7 +20,6 @@ from elasticrl.control.networks import (
     PolicyHead,
     is_image,
 )
-from elasticrl.control.replay import Layout
 from elasticrl.errors import UserError
 from elasticrl.models.contract import Model, Policy, State, Tensors
 
@@ -98,7 +98,7 @@ class DrqModel(Model):
             self.noise.fill_(usual)
 
     def encode(self, window: Tensors, augment: Augmentation | None = None) -> Features:
-        """`window` is as `Replay.windows` gives it."""
+        """`window` is as `Ring.windows` gives it."""
         return self.encoder(self._with_unit_actions(window), augment)
 
     def context(self, window: Tensors) -> Tensor:

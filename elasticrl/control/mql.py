@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from elasticrl.algorithms.optimizers import build_optimizer
+from elasticrl.algorithms.ring import UNUSABLE, Arrays, Layout, Ring, Transitions, frame_bytes
 from elasticrl.control import storage
 from elasticrl.control.config import AdaptationConfig, ControlConfig
 from elasticrl.control.losses import drq_losses
 from elasticrl.control.model import DrqModel
 from elasticrl.control.propensity import Propensity, effective_sample_size
-from elasticrl.control.replay import UNUSABLE, Arrays, Layout, Replay, Transitions, frame_bytes
 from elasticrl.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Adaptation:
     """Changes `model` in place. Old samples are weighed by their contexts under its old weights."""
 
     def __init__(
-        self, model: DrqModel, new: Replay, old: Replay, config: ControlConfig, seed: int
+        self, model: DrqModel, new: Ring, old: Ring, config: ControlConfig, seed: int
     ) -> None:
         self._model, self._trained = model, copy.deepcopy(model).requires_grad_(False)
         self._new, self._old = new, old
@@ -65,12 +65,12 @@ class Adaptation:
     def _losses(self, batch: Transitions) -> Tensor:
         return drq_losses(self._model, batch, self._config, self._generator)["total_loss"]
 
-    def _sample(self, replay: Replay) -> Transitions:
+    def _sample(self, replay: Ring) -> Transitions:
         config, history = self._config, self._model.history
         numbers = replay.draw(config.batch_size, max(history.values()), self._random)
         return replay.transitions(numbers, history, config.nstep, config.discounting)
 
-    def _some_contexts(self, replay: Replay) -> Tensor:
+    def _some_contexts(self, replay: Ring) -> Tensor:
         history = {key: self._model.history[key] for key in self._model.encoder.context_keys}
         numbers = replay.draw(FITTED_CONTEXTS, max(history.values()), self._random)
         return self._contexts(replay.windows(numbers, history))
@@ -82,7 +82,7 @@ class Adaptation:
         )
 
 
-def read_replays(root: Path, layout: Layout, memory: float) -> Replay:
+def read_replays(root: Path, layout: Layout, memory: float) -> Ring:
     """All peers' replays as one, or their newest frames, within `memory` GiB. Changes no file."""
     wanted = storage.describe(layout).items()
     folders = [
@@ -90,7 +90,7 @@ def read_replays(root: Path, layout: Layout, memory: float) -> Replay:
     ]
     share = int(memory * 2**30) // frame_bytes(layout) // max(1, len(folders))
     chosen = [files for folder in folders if (files := storage.newest_files(folder, share))]
-    replay = Replay(layout, max(1, sum(files[-1].stop - files[0].start for files in chosen)))
+    replay = Ring(layout, max(1, sum(files[-1].stop - files[0].start for files in chosen)))
     for files in chosen:
         first, offset = files[0].start, replay.end - files[0].start
         for file in files:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from elasticrl.algorithms.ring import Layout, Ring, Segment, frame_bytes
 from elasticrl.control.claims import Claim
-from elasticrl.control.replay import Layout, Replay, Segment, frame_bytes
 from elasticrl.files import replacing
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class SegmentFile(NamedTuple):
 
 class ReplayStore:
     def __init__(
-        self, replay: Replay, root: Path, sources: list[dict[str, Any]], interval: float
+        self, replay: Ring, root: Path, sources: list[dict[str, Any]], interval: float
     ) -> None:
         """`sources` are ways to say what the frames show. The first is the one that is written."""
         self._replay = replay

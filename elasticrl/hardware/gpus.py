@@ -5,7 +5,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -36,15 +36,18 @@ def choose_device(name: str) -> torch.device:
 
 @contextlib.contextmanager
 def multiplying_in_tf32(is_allowed: bool) -> Iterator[None]:
-    switches: Any = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = [each.allow_tf32 for each in switches]
+    """torch's older switches set its newer ones too, but cannot be read once those were set."""
+    matmul, cudnn = cast(Any, torch.backends.cuda.matmul), cast(Any, torch.backends.cudnn)
+    before = {each: each.fp32_precision for each in (matmul, cudnn.conv, cudnn.rnn)}
     try:
-        for each in switches:
-            each.allow_tf32 = is_allowed
+        matmul.allow_tf32 = cudnn.allow_tf32 = is_allowed
         yield
     finally:
-        for each, was in zip(switches, before, strict=True):
-            each.allow_tf32 = was
+        matmul.allow_tf32, cudnn.allow_tf32 = (
+            before[each] == "tf32" for each in (matmul, cudnn.conv)
+        )
+        for each, was in before.items():
+            each.fp32_precision = was
 
 
 def _without_gpu(name: str, said: str) -> torch.device:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -18,7 +18,8 @@ class Model(nn.Module):
 
     `observations` is one environment's Gymnasium Dict space, in which a lone array has the key
     "state". `actions` is its action space, and `config` holds all the run's settings. A nested
-    dataclass `Settings` adds keys to the config.
+    dataclass `Settings` adds keys to the config. An attribute `distribution` that is a
+    `Distribution` takes the place of the action space's usual one.
     """
 
     #: The observation keys that the model reads, or None for all. Unrolls hold only these.
@@ -59,6 +60,18 @@ class Model(nn.Module):
         `weight_decay`. An add-on may define this method too.
         """
         return []
+
+
+def as_model(module: nn.Module) -> Model:
+    """A plain module keeps its class, and gets what it lacks of the contract as attributes."""
+    for name, default in (("observation_keys", None), ("initial_state", _no_state)):
+        if not hasattr(module, name):
+            setattr(module, name, default)
+    return cast(Model, module)
+
+
+def _no_state(batch_size: int) -> State:
+    return ()
 
 
 def acting_policy(model: Model) -> Policy:

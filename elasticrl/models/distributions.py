@@ -13,6 +13,7 @@ from torch import Tensor
 from elasticrl import vtrace
 from elasticrl.envs.spaces.actions import action_format, options_of, parts_of, size_of, supported
 from elasticrl.envs.spaces.finding import NO_REAL_BOUND
+from elasticrl.errors import UserError
 from elasticrl.models.fast.native import loops
 
 SMALLEST_FLOAT = torch.finfo(torch.float32).tiny
@@ -20,27 +21,39 @@ HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Distribution(ABC):
-    """Logits are `[T, B, num_logits]`, actions `[T, B, ...]`, and results `[T, B]`."""
+    """What a model's `policy_logits` mean. A model may have its own, as its `distribution`.
 
-    num_logits: int
-    #: The number of options in each discrete choice that an action consists of.
+    Logits are `[T, B, A]`, actions `[T, B, ...]`, and other results `[T, B]`. Only `sample` and
+    `mode` must be written, unless an algorithm calls the others, as IMPALA, APPO and PPO do.
+    """
+
+    #: `A`; by default the action space's.
+    num_logits: int = 0
+    #: The number of options in each discrete choice of an action; by default the action space's.
     choices: Sequence[int] = ()
 
     @abstractmethod
-    def sample(self, logits: Tensor, generator: torch.Generator) -> Tensor: ...
+    def sample(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        """Actions for these `logits`, drawn with `generator`. An illegal one's logit is -inf."""
 
     @abstractmethod
-    def mode(self, logits: Tensor) -> Tensor: ...
+    def mode(self, logits: Tensor) -> Tensor:
+        """The actions of greedy play, for these `logits`."""
 
-    @abstractmethod
-    def log_prob(self, logits: Tensor, actions: Tensor) -> Tensor: ...
+    def log_prob(self, logits: Tensor, actions: Tensor) -> Tensor:
+        """Of `actions`, under these `logits`."""
+        raise self._lacking("log_prob")
 
-    @abstractmethod
-    def entropy(self, logits: Tensor) -> Tensor: ...
+    def entropy(self, logits: Tensor) -> Tensor:
+        """Under these `logits`."""
+        raise self._lacking("entropy")
 
-    @abstractmethod
     def kl(self, logits: Tensor, other_logits: Tensor) -> Tensor:
-        """KL(logits || other_logits)."""
+        """KL(`logits` || `other_logits`)."""
+        raise self._lacking("kl")
+
+    def _lacking(self, method: str) -> UserError:
+        return UserError(f"This algorithm needs a {method}, and {type(self).__name__} has none.")
 
     def masked(self, logits: Tensor, mask: Tensor) -> Tensor:
         """Logits under which no choice is made where `mask`, an entry for each option, is 0."""
@@ -94,6 +107,8 @@ class Categorical(Distribution):
     def vtrace(
         self, behavior: Tensor, target: Tensor, actions: Tensor, *returns: Tensor, **options: Any
     ) -> vtrace.FusedReturns:
+        if type(self) is not Categorical:  # the kernel knows nothing of a subclass's methods
+            return super().vtrace(behavior, target, actions, *returns, **options)
         return vtrace.fused(behavior, target, actions, *returns, **options)
 
 
@@ -217,6 +232,14 @@ class Mixed(Distribution):
 def _columns(values: Tensor, places: list[int]) -> Tensor:
     """Indexing by the list would upload it, and wait for that."""
     return torch.stack([values[..., place] for place in places], -1)
+
+
+def distribution_of(model: torch.nn.Module, actions: spaces.Space) -> Distribution:
+    usual = distribution_for(actions)
+    if not isinstance(own := getattr(model, "distribution", None), Distribution):
+        return usual
+    own.num_logits, own.choices = own.num_logits or usual.num_logits, own.choices or usual.choices
+    return own
 
 
 def distribution_for(actions: spaces.Space, *, at_random: bool = False) -> Distribution:

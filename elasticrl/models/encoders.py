@@ -79,10 +79,16 @@ class Symbols(nn.Module):
         try:
             return self.table(symbols.long() - self.first).flatten(1)
         except IndexError:
+            self.check(symbols.long())
+            raise
+
+    def check(self, symbols: Tensor | np.ndarray) -> None:
+        low, high = int(symbols.min()), int(symbols.max())
+        last = self.first + self.table.num_embeddings - 1
+        if low < self.first or high > last:
             raise UserError(
-                f"The observation '{self.key}' has values from {symbols.long().min()} to "
-                f"{symbols.long().max()}, and its space allows {self.first} to "
-                f"{self.first + self.table.num_embeddings - 1}. Correct the observation_space."
+                f"The observation '{self.key}' has values from {low} to {high}, and its space "
+                f"allows {self.first} to {last}. Correct the observation_space."
             ) from None
 
 

@@ -89,7 +89,10 @@ class GraphedPolicy:
                 raise
 
     def _replay(self, inputs: Tensors, state: State) -> Result:
-        torch._foreach_copy_(list(leaves(self._arguments)), list(leaves((inputs, state))))
+        pairs = list(zip(leaves(self._arguments), leaves((inputs, state)), strict=True))
+        for dtype in {target.dtype for target, _ in pairs}:  # mixed ones are copied one by one
+            targets, sources = zip(*(each for each in pairs if each[0].dtype == dtype), strict=True)
+            torch._foreach_copy_(targets, sources)
         graph, result = self._graphs[self._steps_in_version > 0]
         graph.replay()
         copy: Result = map_leaves(torch.clone, result)  # the next replay overwrites it

@@ -13,7 +13,8 @@ from elasticrl.errors import UserError
 from elasticrl.hardware.devices import upload
 from elasticrl.models.agreement import disagreement
 from elasticrl.models.contract import Model, Policy, State, Tensors, acting_policy
-from elasticrl.models.distributions import distribution_for
+from elasticrl.models.distributions import distribution_of
+from elasticrl.models.encoders import Symbols
 from elasticrl.models.graphs import GraphedPolicy
 from elasticrl.models.masks import Masks
 
@@ -39,7 +40,13 @@ class Runner:
         self.model = model.to(device)
         self.device = device
         self.actions = actions
-        self.distribution = distribution_for(actions)
+        self.observations = observations
+        self.model_size = sum(parameter.numel() for parameter in model.parameters())
+        self.distribution = distribution_of(model, actions)
+        #: Those that the host must check, since on a GPU one out of range is only an assertion.
+        self.symbols = [
+            m for m in model.modules() if isinstance(m, Symbols) and device.type != "cpu"
+        ]
         self.masks = Masks.find(observations, self.distribution, environment)
         #: What the model reads.
         self.model_keys = tuple(model.observation_keys or observed(observations).keys())

@@ -72,6 +72,8 @@ class Stepper:
         done: np.ndarray,
         prev_action: Tensor,
     ) -> Tensors:
+        for symbols in (each for each in self._runner.symbols if each.key in observation):
+            symbols.check(observation[symbols.key])
         arrays = {key: observation[key][None] for key in self._runner.model_keys}
         if self._runner.masks and MASK_KEY in observation:  # a player may be shown none
             arrays[MASK_KEY] = observation[MASK_KEY][None]

@@ -10,7 +10,8 @@ from gymnasium import spaces
 
 from elasticrl import registry
 from elasticrl.algorithms.addons import Addon, Addons
-from elasticrl.algorithms.contract import Algorithm, Parts
+from elasticrl.algorithms.contract import Algorithm, Parts, managed
+from elasticrl.algorithms.optimizers.plain import PlainOptimizer
 from elasticrl.catalog import Task, build_model, family_of, find_task
 from elasticrl.config import Config
 from elasticrl.config.schedules import Schedules
@@ -176,6 +177,13 @@ def _algorithm(config: Config, parts: Parts) -> Algorithm:
             f"algorithm={name} takes no add-ons, and would pass over "
             f"{', '.join(parts.addons.named)}. Turn that off, or derive it from Impala or Ppo."
         )
+    if isinstance(optimizer := managed(algorithm), PlainOptimizer):
+        optimizer.config = config
+        for key in {*optimizer.keys_passed_over()} & {*config.typed_keys}:
+            raise UserError(
+                f"Nothing in this run reads {key}: algorithm={name} builds its own optimizer, "
+                "without that value. Leave it out, or have it call build_optimizer."
+            )
     return algorithm
 
 

@@ -1,27 +1,21 @@
 """Starts one peer from its config, runs it, and leaves nothing behind."""
 
 import logging
-import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from elasticrl import vtrace
 from elasticrl.algorithms.optimizers.named import arithmetic_fingerprint
 from elasticrl.config import Config
 from elasticrl.config.stored import check_resume, lease_folder
-from elasticrl.envs import EnvPool
-from elasticrl.envs.adapters.swarming import Swarming
-from elasticrl.envs.spaces.actions import options_of, parts_of
 from elasticrl.errors import RunError, UserError, cause_of, unwritable_savedir
 from elasticrl.evaluation.periodic import Evaluator
 from elasticrl.files import CHECKPOINT, as_path
 from elasticrl.hardware.gpus import choose_device, multiplying_in_tf32
-from elasticrl.hardware.machine import available_cores
 from elasticrl.models.auto import readings_in_words
 from elasticrl.privacy import masked, without_secrets
 from elasticrl.reporting.sink import Sink
@@ -41,15 +35,13 @@ from elasticrl.run.tenancy import Tenancy
 from elasticrl.signals import StopRequest
 from elasticrl.slurm.code import warn_if_changed
 from elasticrl.training import resources
-from elasticrl.training.actor import Actor
 from elasticrl.training.assembly import Assembly, assemble
 from elasticrl.training.code_check import CodeCheck
+from elasticrl.training.housekeeping import Housekeeper
 from elasticrl.training.joining import announce_savedir, names_at_broker, open_group
-from elasticrl.training.learner import Learner
 from elasticrl.training.monitor import Monitor
 from elasticrl.training.peer import Peer
-from elasticrl.training.symptoms import Symptoms
-from elasticrl.training.unroll_actor import UnrollActor, plays_whole_unrolls
+from elasticrl.training.work import Plan, plan_work, work
 
 log = logging.getLogger(__name__)
 
@@ -70,9 +62,9 @@ def run_peer(
                 every = list(sinks)  # the peer's own are added once it is admitted
                 if (prepared := _prepare(stack, config, stop, every)) is None:
                     return finish_evaluations(config, stop, sinks)
-                peer, assembly = prepared
+                peer, assembly, plan = prepared
                 on_assembled(assembly)
-                if (is_finished := _take_part(stack, peer, assembly, every)) is not None:
+                if (is_finished := _take_part(stack, peer, assembly, plan, every)) is not None:
                     return is_finished
 
 
@@ -106,7 +98,7 @@ def _explaining_failures(private: Collection[str]) -> Iterator[None]:
 
 def _prepare(
     stack: ExitStack, config: Config, stop: StopRequest, sinks: list[Sink]
-) -> tuple[Peer, Assembly] | None:
+) -> tuple[Peer, Assembly, Plan] | None:
     """A peer with the run's saved state, if there is any; None if that is already finished."""
     torch.set_num_threads(1)  # so that the first weights do not depend on the machine's size
     device = choose_device(config.device)
@@ -135,13 +127,13 @@ def _prepare(
     identity = assembly.replica.identity
     if resumed:
         require_same_spaces(savedir, identity_of(resumed), identity.spaces)
-    plays_whole_unrolls(assembly)  # so that a refusal comes before the peer joins
+    plan = plan_work(assembly)  # now, so that a refusal comes before the peer joins
     peer = _make_peer(stack, assembly, directory, tenancy, stop, sinks)
     peer.accumulator.set_provisional(tenancy.provisional_seconds)
     if resumed:
         peer.accumulator.set_progress(identity.progress)
         log.info("Resumed %s, at %s steps", resumed["path"], f"{identity.steps:,}")
-    return peer, assembly
+    return peer, assembly, plan
 
 
 def _saved_run(config: Config, savedir: Path) -> Checkpoint | None:
@@ -161,26 +153,29 @@ def _saved_run(config: Config, savedir: Path) -> Checkpoint | None:
     return resumed
 
 
-def _take_part(stack: ExitStack, peer: Peer, assembly: Assembly, sinks: list[Sink]) -> bool | None:
+def _take_part(
+    stack: ExitStack, peer: Peer, assembly: Assembly, plan: Plan, sinks: list[Sink]
+) -> bool | None:
     """Whether the run is finished. None to start again, from a checkpoint that it has not seen."""
     if not peer.join():
         _say_goodbye(peer, is_finished=False)
         return False
-    peer.tenancy.require_one_group(partial(names_at_broker, peer.group))
-    if not peer.displaced and _has_missed_a_checkpoint(peer):
+    peer.house.tenancy.require_one_group(partial(names_at_broker, peer.group))
+    if not peer.house.displaced and _has_missed_a_checkpoint(peer):
         return None
     _move_in(stack, peer, assembly, sinks)
     try:
-        _train(stack, peer, assembly)
+        if not (peer.finished or peer.house.displaced):
+            work(stack, peer, assembly, plan)
     except BaseException as error:
         if not (isinstance(error, KeyboardInterrupt) and peer.stop.signal):  # a second Ctrl-C
             _leave_after(error, peer)
         raise
     has_saved, is_finished = peer.leave(), peer.finished
-    if peer.displaced and not (peer.stop or is_finished):
+    if peer.house.displaced and not (peer.stop or is_finished):
         return None
-    if has_saved and is_finished and peer.backlog.add_last():
-        is_finished = peer.evaluator.finish(peer.stop)
+    if has_saved and is_finished and peer.house.backlog.add_last():
+        is_finished = peer.house.evaluator.finish(peer.stop)
     _say_goodbye(peer, is_finished)
     return is_finished
 
@@ -196,7 +191,7 @@ def _leave_after(error: BaseException, peer: Peer) -> None:
 
 def _has_missed_a_checkpoint(peer: Peer) -> bool:
     """Others may have trained, saved and left, all while this peer was starting or waiting."""
-    held, saved = peer.replica.identity, peer.checkpointer.latest.look()
+    held, saved = peer.replica.identity, peer.house.checkpointer.latest.look()
     if saved is None or not held.run_id:
         return saved is not None
     # A follower is often a little behind what its leader has just saved.
@@ -216,7 +211,7 @@ def _make_peer(
     model, device = replica.runner.model, replica.runner.device
     log.info(
         "Peer %s trains %s (%s parameters) on %s. Device: %s. V-trace: %s. Saving to %s",
-        *(config.local_name, config.model, f"{_size_of(model):,}", config.env.name),
+        *(config.local_name, config.model, f"{replica.runner.model_size:,}", config.env.name),
         *(device, vtrace.implementation(device), config.savedir),
     )
     if readings := readings_in_words(model):
@@ -237,92 +232,25 @@ def _make_peer(
     backlog = Backlog(directory.savedir, config, config.total_steps)
     evaluator = Evaluator(backlog, checkpointer.best, directory, sinks, config)
     code_check = CodeCheck(replica.runner, task.observations, group)
-    parts = (group, accumulator, replica, monitor, checkpointer, backlog, evaluator, directory)
-    return Peer(*parts, tenancy, code_check, stop, config.total_steps)
+    shared = group, accumulator, replica, monitor
+    house = Housekeeper(*shared, checkpointer, backlog, evaluator, directory, tenancy, code_check)
+    return Peer(*shared, house, stop, config.total_steps)
 
 
 def _move_in(stack: ExitStack, peer: Peer, assembly: Assembly, sinks: list[Sink]) -> None:
     """Only once it is admitted, so that a peer that is refused leaves no trace."""
-    config, replica, directory = assembly.config, assembly.replica, peer.directory
+    config, replica, directory = assembly.config, assembly.replica, peer.house.directory
     flags = config.to_flags() | {"seed": replica.identity.seed}
     directory.create()
     directory.link_latest()
-    size = _size_of(replica.runner.model)
+    size = replica.runner.model_size
     directory.describe_peer(
         flags=without_secrets(flags), model_numel=size, parent=replica.books.parent
     )
     sinks[:0] = stack.enter_context(open_sinks(config, flags, directory))
-    stack.enter_context(closing(peer.checkpointer))
-    stack.enter_context(closing(peer.evaluator))
+    stack.enter_context(closing(peer.house.checkpointer))
+    stack.enter_context(closing(peer.house.evaluator))
     announce_savedir(peer.group, peer.accumulator, config.savedir)
-
-
-def _size_of(model: torch.nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
-
-
-def _train(stack: ExitStack, peer: Peer, assembly: Assembly) -> None:
-    """Environments start only now, so that a peer that is refused has started none."""
-    if peer.finished or peer.displaced:
-        return
-    config, task, replica = assembly
-    runner, algorithm = replica.runner, replica.algorithm
-    size = _size_of(runner.model)
-    plan = resources.plan_cores(config, available_cores(), runner.device, size)
-    torch.set_num_threads(plan.threads)
-    env_seed, action_seed, learner_seed = _seeds(config, peer)
-    torch.manual_seed(learner_seed)
-    is_large = size >= resources.SMALLEST_MODEL_WORTH_A_THREAD
-    if is_large if config.overlap_reducing == "auto" else config.overlap_reducing:
-        peer.accumulator.overlap_reducing()
-    is_built_in = type(runner.model).__module__.startswith("elasticrl.")
-    if runner.device.type != "cpu" and (
-        is_built_in if config.cuda_graph == "auto" else config.cuda_graph
-    ):
-        runner.capture_acting()
-
-    stack.enter_context(closing(algorithm)).start([learner_seed])
-    actor: Actor | UnrollActor | None = None
-    if plays_whole_unrolls(assembly):
-        actor = UnrollActor(assembly, plan.workers, env_seed)
-        stack.callback(actor.close)
-    elif algorithm.needs_environments:
-        pool = EnvPool(
-            partial(Swarming, task.create_env) if config.swarm_states else task.create_env,
-            plan.workers,
-            config.actor_batch_size,
-            config.num_actor_batches,
-            seed=env_seed,
-            step_timeout=config.env.step_timeout,
-            observation_keys=runner.observation_keys,
-            vectorized=task.vectorized,
-            first_ready=config.first_ready,
-            agents=task.agents or 1,
-        )
-        own_stream = plan.overlap_acting and config.acting_stream
-        stack.enter_context(pool)
-        actor = Actor(pool, runner, config, action_seed, algorithm.observe, own_stream)
-    learner = Learner(
-        algorithm,
-        peer.accumulator,
-        actor,
-        peer.stopwatch,
-        overlap_acting=plan.overlap_acting,
-        should_stop=lambda: bool(peer.stop),
-    )
-    is_discrete = all(map(options_of, parts_of(task.actions)))
-    symptoms = Symptoms(replica.statistics, config, is_discrete=is_discrete)
-    peer.train(actor, stack.enter_context(closing(learner)), symptoms)
-
-
-def _seeds(config: Config, peer: Peer) -> list[int]:
-    """A stream of its own for each restart and each peer, which a lone peer can repeat."""
-    entropy = None
-    if config.seed is not None:
-        is_alone = len(peer.group.members()) == 1
-        name = 0 if is_alone else zlib.crc32(config.local_name.encode(errors="replace"))
-        entropy = [config.seed, peer.directory.launches(), peer.replica.trained_steps, name]
-    return [int(word) for word in np.random.SeedSequence(entropy).generate_state(3)]
 
 
 def _say_goodbye(peer: Peer, is_finished: bool) -> None:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from elasticrl.algorithms.addons import Addons
-from elasticrl.algorithms.contract import Algorithm, Parts
-from elasticrl.algorithms.optimizers.clipped import ClippedOptimizer
+from elasticrl.algorithms.contract import Algorithm, Parts, managed
 from elasticrl.cluster import Progress, Update
 from elasticrl.cluster.averaging.gradients import all_finite
 from elasticrl.config.schedules import Schedules
@@ -60,7 +59,7 @@ class Replica:
         own.count("dropped_non_finite_gradients", update.dropped.non_finite)
         own.record("virtual_batch_size", update.samples)
         own.record("num_gradients", len(update.contributors))
-        if isinstance(optimizer := getattr(self.algorithm, "optimizer", None), ClippedOptimizer):
+        if hasattr(optimizer := managed(self.algorithm), "learning_rate"):
             own.record("learning_rate", optimizer.learning_rate(trained_steps))
         for key, value in self.schedules.values().items():
             own.record(f"schedule/{key}", value)

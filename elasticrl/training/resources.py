@@ -26,7 +26,7 @@ class CorePlan(NamedTuple):
 
 
 def plan_cores(config: PeerConfig, cores: int, device: torch.device, model_size: int) -> CorePlan:
-    """Resolve the settings that are `auto`. A thread pool collapses if it has to share cores."""
+    """A thread pool collapses if it has to share cores."""
     on_cpu = device.type == "cpu"
     workers = config.num_actor_cpus
     if workers == "auto":

@@ -25,16 +25,7 @@ from elasticrl.training.unroller import COLUMNS, MESSAGE, UNROLL, Unroller
 log = logging.getLogger(__name__)
 
 
-def plays_whole_unrolls(assembly: Assembly) -> bool:
-    """UserError if that is insisted on, and cannot be done."""
-    wanted = assembly.config.whole_unrolls
-    missing = wanted and _missing_need(assembly)
-    if missing and wanted != "auto":
-        raise UserError(f"whole_unrolls needs {missing}. Set whole_unrolls=false.")
-    return bool(wanted) and not missing
-
-
-def _missing_need(assembly: Assembly) -> str | None:
+def missing_need(assembly: Assembly) -> str | None:
     """Workers run no torch, and nothing in the peer sees a single frame."""
     config, task, replica = assembly
     runner, algorithm = replica.runner, replica.algorithm
@@ -63,7 +54,7 @@ class UnrollActor:
     """As an `Actor`. Each batch of environments lies whole in one worker."""
 
     def __init__(self, assembly: Assembly, workers: int, seed: int) -> None:
-        """`assembly` must be one that `plays_whole_unrolls`."""
+        """`assembly` must be one with no `missing_need`."""
         config, task, replica = assembly
         self.stopwatch = Stopwatch()
         self._algorithm = cast(ActorCritic, replica.algorithm)

@@ -5,13 +5,15 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
+from elasticrl.addons.config import KickstartingConfig
 from elasticrl.addons.kickstarting import TEACHER_LOGITS, Kickstarting
 from elasticrl.algorithms.actor_critic import MEAN_SQUARE_RETURN
 from elasticrl.algorithms.addons import Addon, Addons
+from elasticrl.algorithms.config import ImpalaConfig
 from elasticrl.algorithms.contract import Batch, Parts
 from elasticrl.algorithms.impala import Impala
 from elasticrl.algorithms.unrolls import Unrolls
-from elasticrl.config import Config
+from elasticrl.config.schema import schema_of
 from elasticrl.models.contract import Model
 from elasticrl.models.runner import Runner
 from elasticrl.stats import Statistics
@@ -74,7 +76,7 @@ class Case:
         runner = Runner(
             self.model, observations, spaces.Discrete(self.actions), torch.device("cpu")
         )
-        config = Config(**self.settings | settings)
+        config = schema_of([ImpalaConfig, KickstartingConfig])(**self.settings | settings)
         addons = Addons({"kickstarting": Taught(runner, config)} if kickstart else {})
         algorithm = Impala(Parts(runner, self.statistics, self.size, addons), config)
         batch = Batch(Unrolls(self.frames, (), torch.arange(self.size)[None]), self.size, 0)

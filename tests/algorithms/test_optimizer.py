@@ -8,7 +8,6 @@ from elasticrl.algorithms.config import OptimizerConfig
 from elasticrl.algorithms.optimizers.clipped import ClippedAdam
 from elasticrl.algorithms.optimizers.named import arithmetic_fingerprint, build_optimizer
 from elasticrl.config import Config
-from elasticrl.errors import UserError
 
 CONFIG = OptimizerConfig(adam_learning_rate=0.01, grad_norm_clipping=4)
 
@@ -156,9 +155,7 @@ def test_any_optimizer_takes_the_clipped_gradient():
     assert model.weight.item() == pytest.approx(before - 4)
 
 
-def test_a_run_may_change_its_optimizer_but_none_is_passed_over(solo, capsys):
+def test_a_run_may_change_its_optimizer(solo, capsys):
     solo.train("total_steps=32")
     assert solo.train("total_steps=64", "optimizer=rmsprop")[-1]["model_version"] == 2
     assert "starts afresh" in capsys.readouterr().err
-    with pytest.raises(UserError, match="would pass over optimizer=muon"):
-        ClippedAdam(network().parameters(), Config(optimizer="muon"))

@@ -1,14 +1,15 @@
-"""All that a user's program may rely on, a line each, as `surface.txt` pins it."""
+"""All that the manual shows, a line each, as `surface.txt` pins it."""
 
 import dataclasses
 import functools
-import importlib
 import inspect
 import pkgutil
+import re
 
 import elasticrl
 from elasticrl import cli, registry, stats
 from elasticrl.config import Config
+from elasticrl.config.composing import readers
 from elasticrl.envs.config import EnvConfig
 from tests.integration.lab import ROOT
 
@@ -19,10 +20,9 @@ DOCUMENTED = (
     "algorithms.contract:Frame",
     "algorithms.contract:Loss",
     "algorithms.contract:Parts",
-    "algorithms.optimizer:ClippedAdam",
+    "algorithms.replay:Sample",
     "algorithms.optimizers:build_optimizer",
     "algorithms.unrolls:UnrollQueue",
-    "cluster:ClusterConfig",
     "cluster:Progress",
     "cluster:Update",
     "envs:StepFuture",
@@ -31,7 +31,6 @@ DOCUMENTED = (
     "errors:UserError",
     "evaluation:Played",
     "models.contract:Model",
-    "models.runner:Runner",
     "nethack.dataset:DatasetConfig",
     "nethack.dataset:GameStream",
     "nethack.dataset:select_games",
@@ -48,7 +47,7 @@ PARTLY_DOCUMENTED = {
     "algorithms.unrolls:Unrolls": "frames state",
     "cluster.reductions:Future": "done wait exception result cancel",
     "models.auto:AutoModel": "__init__ forward",
-    "models.distributions:Distribution": "log_prob entropy",
+    "models.runner:Runner": "forward",
     "playing:Player": "__call__ in_space",
     "stats:Moments": "n mean variance",
     "stats:Statistics": "__getitem__",
@@ -56,15 +55,15 @@ PARTLY_DOCUMENTED = {
 
 
 def surface():
-    keys = [field.name for field in dataclasses.fields(Config)]
+    keys = [field.name for field in dataclasses.fields(Config)] + [*readers()]
     keys += [f"env.{field.name}" for field in dataclasses.fields(EnvConfig)]
     return [
         *_library(),
-        *(f"key {key}" for key in sorted(keys)),
+        *(f"key {key}" for key in sorted(set(keys))),
         *(f"config {path.stem}" for path in sorted(ROOT.glob("experiment_configs/*.yaml"))),
         *(f"{kind} {point.name}" for kind in registry.KEYS for point in registry.built_in(kind)),
         *(f"statistic {name}" for name in stats.STANDARD),
-        *(line for command in (*cli.COMMANDS, "peer") for line in _command(command)),
+        *(line for command in (*registry.names("commands"), "peer") for line in _command(command)),
     ]
 
 
@@ -87,6 +86,8 @@ def _arguments(line):
 
 
 def _library():
+    pages = (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py"))
+    shown = set(re.findall(r"(?<=[`.])\w+", "".join(page.read_text() for page in pages)))
     named = {name: getattr(elasticrl, name) for name in elasticrl.__all__}
     vtrace = named.pop("vtrace")
     for name, value in vars(vtrace).items():
@@ -96,7 +97,7 @@ def _library():
     for name, value in named.items():
         is_error = inspect.isclass(value) and issubclass(value, Exception)
         yield f"python {name}{'' if is_error else _signature(value)}"
-        yield from (_member(name, *each) for each in _own_members(value))
+        yield from (_member(name, *each) for each in _own_members(value) if each[0] in shown)
     for name, members in PARTLY_DOCUMENTED.items():
         value = pkgutil.resolve_name(f"elasticrl.{name}")
         yield from (_member(name, each, getattr(value, each)) for each in members.split())
@@ -131,7 +132,7 @@ def _signature(function):
 
 def _command(name):
     parser = cli.Parser(name, add_help=False)
-    importlib.import_module(f"elasticrl.cli.{name}").add_arguments(parser)
+    cli.command_named(name).add_arguments(parser)
     return _options(name, parser)
 
 

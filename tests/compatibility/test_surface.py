@@ -1,4 +1,4 @@
-"""A program written against a release keeps working. Never take a line out of `surface.txt`."""
+"""A program that follows the manual keeps working. To take a line out, give the upgrade step."""
 
 from pathlib import Path
 

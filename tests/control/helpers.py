@@ -2,9 +2,9 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from elasticrl.algorithms.ring import Ring
 from elasticrl.control.config import ControlConfig
 from elasticrl.control.model import DrqModel
-from elasticrl.control.replay import Replay
 from elasticrl.envs import StepResult
 
 FLOAT = np.dtype(np.float32)
@@ -43,7 +43,7 @@ def feed(replay, value, end="-", final=-1, env=0):
 
 def counting(steps, capacity=1000):
     """One episode, under way, that counts from 0."""
-    replay = Replay(LAYOUT, capacity, 1)
+    replay = Ring(LAYOUT, capacity, 1)
     for value in range(steps):
         feed(replay, value)
     return replay

@@ -5,10 +5,10 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from elasticrl.algorithms.ring import Ring
 from elasticrl.control import networks
 from elasticrl.control.augmentation import plain_shift, random_shift, shift
 from elasticrl.control.losses import drq_losses
-from elasticrl.control.replay import Replay
 from tests.control.helpers import PIXELS, VECTOR, result, small_model
 
 INPUTS = {
@@ -25,7 +25,7 @@ INPUTS = {
 def played(model, parts):
     """Seven frames of two environments: as a model's inputs, and in a replay."""
     space, random = spaces.Dict(parts, seed=0), np.random.default_rng(0)
-    replay, frames, newest = Replay(model.layout, 100, 2), [], []
+    replay, frames, newest = Ring(model.layout, 100, 2), [], []
     for ends in ("--", "--", "t-", "c-", "--", "-t", "--"):
         samples = space.sample(), space.sample()
         shown = {key: np.stack([sample[key] for sample in samples]) for key in parts}

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from elasticrl.control.replay import Replay
+from elasticrl.algorithms.ring import Ring
 from elasticrl.errors import RunError
 from tests.control.helpers import LAYOUT, counting, drawn_states, feed
 
@@ -51,7 +51,7 @@ def test_a_failed_step_is_no_transition():
 
 
 def test_environments_that_take_uneven_turns_are_not_mixed_up():
-    replay, counts = Replay(LAYOUT, 50, 3), [0, 1000, 2000]
+    replay, counts = Ring(LAYOUT, 50, 3), [0, 1000, 2000]
     random = np.random.default_rng(0)
     for env in random.choice(3, 400, p=[0.6, 0.3, 0.1]):
         counts[env] += 1

@@ -8,9 +8,9 @@ import sys
 import numpy as np
 import pytest
 
+from elasticrl.algorithms.ring import Ring
 from elasticrl.control import claims, storage
 from elasticrl.control.mql import read_replays
-from elasticrl.control.replay import Replay
 from elasticrl.errors import UserError
 from tests.control.helpers import LAYOUT, drawn_states, feed
 
@@ -21,7 +21,7 @@ claim = Claim(Path(sys.argv[1])); print(flush=True); sys.stdin.read()
 
 
 def opened(root, capacity=100, name="task"):
-    replay = Replay(LAYOUT, capacity, 1)
+    replay = Ring(LAYOUT, capacity, 1)
     store = storage.ReplayStore(replay, root, [{"name": name}], interval=1e9)
     store.take_up()
     return replay, store

@@ -7,8 +7,9 @@ import tomllib
 
 import pytest
 
-from elasticrl import cli
+from elasticrl import registry
 from elasticrl.config import load_config
+from elasticrl.config.composing import readers
 from elasticrl.config.values import key_types
 from elasticrl.stats import STANDARD
 from elasticrl.training.timing import PHASES
@@ -48,12 +49,14 @@ def test_the_tools_and_extras_that_it_names_exist():
 def test_other_trainers_settings_map_to_keys_that_exist():
     page = (ROOT / "docs/migrating.md").read_text()
     ours = re.findall(r"`([^`]+)`", " ".join(re.findall(r"^\| (.*?) \|", page, re.MULTILINE)))
-    keys = key_types(type(load_config()))
+    keys = {*key_types(type(load_config())), *readers()}
     assert len(ours) > 40
     assert [setting for setting in ours if setting.partition("=")[0] not in keys] == []
     for setting in ours:
         if "=" in setting:
-            load_config("cartpole", None, [setting])  # which refuses an impossible value
+            load_config(
+                "cartpole", None, [setting], among_others=True
+            )  # which refuses an impossible value
 
 
 def test_every_statistic_and_phase_is_explained():
@@ -62,7 +65,7 @@ def test_every_statistic_and_phase_is_explained():
     assert [name for name in names if f"`{name}`" not in page] == []
 
 
-@pytest.mark.parametrize("command", cli.COMMANDS)
+@pytest.mark.parametrize("command", registry.names("commands"))
 def test_help_has_an_example_and_imports_nothing_heavy(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "elasticrl", command, "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)

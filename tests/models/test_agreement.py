@@ -7,7 +7,7 @@ from torch import nn
 
 import elasticrl
 from elasticrl.models.auto import AutoModel
-from elasticrl.models.config import ModelConfig
+from elasticrl.models.config import AutoConfig
 from elasticrl.models.runner import Runner
 
 SPACES = spaces.Dict(state=spaces.Box(-1, 1, (4,))), spaces.Discrete(2)
@@ -57,7 +57,7 @@ def runner_and_frame(model):
         (Layered(nn.BatchNorm1d(8)), "'body.1' (BatchNorm1d) works differently"),
         (Layered(Noise()), "'body.1' (Noise) gives other outputs on each call"),
         (Layered(Mixing()), "forward() on an unroll differs"),
-        (Stale(*SPACES, ModelConfig()), "for_acting() computes something other"),
+        (Stale(*SPACES, AutoConfig()), "for_acting() computes something other"),
     ],
     ids=["dropout", "batch norm", "noise", "mixing", "for_acting"],
 )
@@ -73,7 +73,7 @@ def test_the_cause_is_named_and_the_check_leaves_no_trace(model, words):
 
 @pytest.mark.parametrize("use_lstm", [False, True])
 def test_a_subclass_acts_with_its_own_forward(use_lstm):
-    runner, frame = runner_and_frame(Shifted(*SPACES, ModelConfig(use_lstm=use_lstm)))
+    runner, frame = runner_and_frame(Shifted(*SPACES, AutoConfig(use_lstm=use_lstm)))
     with torch.no_grad():
         assert (
             runner.act(frame, runner.model.initial_state(5))[0]["policy_logits"][..., 0].min() > 8

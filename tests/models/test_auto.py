@@ -7,7 +7,7 @@ from elasticrl.atari.models import ImpalaResNet
 from elasticrl.envs.spaces.text import Words
 from elasticrl.errors import UserError
 from elasticrl.models.auto import AutoModel, is_outdated
-from elasticrl.models.config import ModelConfig
+from elasticrl.models.config import AutoConfig
 from elasticrl.models.fast.native import runs_fast
 from elasticrl.models.nature import is_repetitive
 from elasticrl.models.normalising import normalisers_of
@@ -62,7 +62,7 @@ def inputs_for(observations):
 )
 def test_the_fast_path_agrees_with_the_plain_one(observations, options, monkeypatch):
     torch.manual_seed(0)
-    model = AutoModel(observations, ACTIONS, ModelConfig(**options))
+    model = AutoModel(observations, ACTIONS, AutoConfig(**options))
     inputs = inputs_for(observations)
     for normaliser in normalisers_of(model):
         normaliser.mean += 3
@@ -82,7 +82,7 @@ def test_the_fast_path_agrees_with_the_plain_one(observations, options, monkeypa
 @pytest.mark.parametrize(("kind", "observations"), [(AutoModel, MIXED), (ImpalaResNet, ATARI)])
 @torch.no_grad()
 def test_acting_agrees_with_learning(kind, observations, use_lstm):
-    model = kind(observations, ACTIONS, ModelConfig(use_lstm=use_lstm))
+    model = kind(observations, ACTIONS, AutoConfig(use_lstm=use_lstm))
     inputs, state, policy = inputs_for(observations), model.initial_state(2), model.for_acting()
     whole, _ = model(inputs, state)
     for t in range(3):
@@ -104,7 +104,7 @@ def test_acting_on_arrays_agrees_with_the_plain_model(
         "d": spaces.Box(-np.inf, np.inf, (600,), np.float64),
     }
     observations = spaces.Dict({key: kinds[key] for key in keys})
-    config = ModelConfig(normalize_observations="a" in keys, separate_baseline=separate_baseline)
+    config = AutoConfig(normalize_observations="a" in keys, separate_baseline=separate_baseline)
     model = AutoModel(observations, actions, config)
     for tensor in (each for each in model.state_dict().values() if each.ndim):
         tensor.uniform_(-0.5, 0.5)  # or the biases would be zero, and the normalisers idle
@@ -120,7 +120,7 @@ def test_acting_on_arrays_agrees_with_the_plain_model(
 @torch.no_grad()
 def test_a_wide_mlp_acts_as_the_plain_one(layers, width, is_compiled, monkeypatch):
     observations = spaces.Dict(state=spaces.Box(-1, 1, (5,)))
-    model = AutoModel(observations, ACTIONS, ModelConfig(hidden_size=width, hidden_layers=layers))
+    model = AutoModel(observations, ACTIONS, AutoConfig(hidden_size=width, hidden_layers=layers))
     assert (model.on_arrays() is not None) == is_compiled
     frame = {key: value[:1] for key, value in inputs_for(observations).items()}
     fast = model.for_acting()(frame, ())
@@ -129,7 +129,7 @@ def test_a_wide_mlp_acts_as_the_plain_one(layers, width, is_compiled, monkeypatc
 
 
 def test_normalising_takes_the_background_off_an_image_and_clips_nothing():
-    model = AutoModel(ATARI, ACTIONS, ModelConfig(normalize_observations=True))
+    model = AutoModel(ATARI, ACTIONS, AutoConfig(normalize_observations=True))
     (normaliser,), statistics = normalisers_of(model), Statistics()
     frames = torch.full((3, 2, 4, 84, 84), 87, dtype=torch.uint8)
     frames[..., :8, :] = 236
@@ -141,7 +141,7 @@ def test_normalising_takes_the_background_off_an_image_and_clips_nothing():
 
 
 def test_an_earlier_checkpoints_image_is_not_normalised():
-    config = ModelConfig(normalize_observations=True, auto_version=2)
+    config = AutoConfig(normalize_observations=True, auto_version=2)
     assert not list(normalisers_of(model := AutoModel(ATARI, ACTIONS, config)))
     assert is_outdated(model)
 
@@ -149,12 +149,12 @@ def test_an_earlier_checkpoints_image_is_not_normalised():
 def test_channels_with_bounds_of_their_own_keep_them():
     high = np.broadcast_to(np.float32([1000, 1])[:, None, None], (2, 40, 40))
     observations = spaces.Dict(state=spaces.Box(0 * high, high.copy()))
-    model = AutoModel(observations, ACTIONS, ModelConfig(normalize_observations=True))
+    model = AutoModel(observations, ACTIONS, AutoConfig(normalize_observations=True))
     assert not list(normalisers_of(model))
 
 
 def test_heads_of_ones_own_are_called():
-    model, inputs = AutoModel(VECTORS, ACTIONS, ModelConfig()), inputs_for(VECTORS)
+    model, inputs = AutoModel(VECTORS, ACTIONS, AutoConfig()), inputs_for(VECTORS)
     torch.nn.utils.spectral_norm(model.baseline)
     model(inputs, ())[0]["baseline"].sum().backward()
     assert model.baseline.weight_orig.grad.any()
@@ -164,7 +164,7 @@ def test_heads_of_ones_own_are_called():
 
 def test_compiling_changes_nothing(monkeypatch):
     observations = spaces.Dict(state=MIXED["x.y"])
-    model, inputs = AutoModel(observations, ACTIONS, ModelConfig()), inputs_for(observations)
+    model, inputs = AutoModel(observations, ACTIONS, AutoConfig()), inputs_for(observations)
     compile_ = torch.compile
     monkeypatch.setattr(torch, "compile", lambda m: compile_(m, backend="eager", fullgraph=True))
     runner = Runner(model, observations, ACTIONS, torch.device("cpu"), compiled=True)
@@ -173,10 +173,10 @@ def test_compiling_changes_nothing(monkeypatch):
 
 @pytest.mark.parametrize(("use_lstm", "count"), [(False, 1_094_476), (True, 1_639_907)])
 def test_the_resnet_has_the_size_of_moolibs(use_lstm, count):
-    model = ImpalaResNet(ATARI, ACTIONS, ModelConfig(use_lstm=use_lstm))
+    model = ImpalaResNet(ATARI, ACTIONS, AutoConfig(use_lstm=use_lstm))
     assert sum(parameter.numel() for parameter in model.parameters()) == count
 
 
 def test_an_unsupported_action_space_is_refused_by_name():
     with pytest.raises(UserError, match="Text"):
-        AutoModel(MIXED, spaces.Text(3), ModelConfig())
+        AutoModel(MIXED, spaces.Text(3), AutoConfig())

@@ -27,7 +27,8 @@ def budgets(lab, *cases):
 def on_stand_in(lab, tests):
     options = ("-q", f"--basetemp={lab.folder / 't'}", "-k", tests)
     file, chosen = ROOT / "tests/training/test_gpu.py", {"ELASTICRL_TEST_DEVICE": "standin"}
-    return lab.start("pytest", "-m", "pytest", file, *options, env=chosen).wait(timeout=500)
+    said = lab.start("pytest", "-m", "pytest", file, *options, env=chosen).wait(timeout=500)
+    assert " passed" in said and " skipped" not in said
 
 
 def test_the_small_cases_keep_their_budgets(lab):
@@ -45,13 +46,13 @@ def test_every_algorithm_addon_and_model_keeps_its_budget(lab):
 
 
 def test_the_speed_ups_are_right_or_turn_themselves_off(lab):
-    assert "7 passed" in on_stand_in(lab, "quick")
+    on_stand_in(lab, "quick")
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_memory_task_is_learned_on_the_stand_in(lab):
-    assert "2 passed" in on_stand_in(lab, "memory and (cuda_graph or first_ready)")
+    on_stand_in(lab, "memory and (cuda_graph or first_ready)")
 
 
 @pytest.mark.parametrize("ends", [0, 0.3, 1])
@@ -102,3 +103,20 @@ def test_a_job_that_was_given_none_takes_the_cpu(job, variables):
     for name, value in variables.items():
         job.setenv(name, value)
     assert choose_device("auto").type == "cpu"
+
+
+def test_tf32_is_set_beside_a_users_own_precision(lab):
+    code = """if True:
+        import torch
+        from elasticrl.hardware.gpus import multiplying_in_tf32
+        switches = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn
+        switches[0].fp32_precision, switches[1].fp32_precision = "tf32", "ieee"
+        before = [each.fp32_precision for each in switches]
+        for is_allowed in (True, False):
+            with multiplying_in_tf32(is_allowed):
+                assert {each.fp32_precision == "tf32" for each in switches} == {is_allowed}
+                assert switches[0].allow_tf32 is is_allowed
+            assert [each.fp32_precision for each in switches] == before
+        print("restored")
+    """
+    assert "restored" in lab.start("user", "-c", code).wait()

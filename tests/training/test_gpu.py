@@ -3,15 +3,21 @@
 import os
 import statistics
 
+import numpy as np
 import pytest
 import torch
 
+from elasticrl.algorithms.outliers import Outliers
 from elasticrl.catalog import find_task
 from elasticrl.config import load_config
+from elasticrl.errors import UserError
 from elasticrl.hardware.devices import require_agreement
 from elasticrl.models import cores, stretches
+from elasticrl.models.encoders import Symbols
 from elasticrl.models.probe import _about_steps, _made_up
+from elasticrl.models.stepping import Stepper
 from elasticrl.saved import load_agent
+from elasticrl.stats import Statistics
 from elasticrl.training import launch
 from elasticrl.training.assembly import assemble
 
@@ -104,7 +110,8 @@ def test_quick_wrong_stretches_give_way_with_one_warning(runner, caplog, monkeyp
         "autocast=true",
         pytest.param("compile=true", marks=off_the_cpu),
         "algorithm=ppo",
-        "overlap_acting=true",
+        "overlap_acting=true acting_stream=false",
+        "overlap_acting=true acting_stream=true overlap_reducing=true",
         "first_ready=true num_actor_cpus=2",
     ],
 )
@@ -143,6 +150,46 @@ def test_a_gpu_and_a_cpu_learn_together(lab):
     assert "arithmetic differs" in "".join(peer.wait() for peer in peers)
     assert all(peer.rows()[-1]["local/env_train_steps"] for peer in peers)
     assert statistics.fmean(load_agent(lab.checkpoint).evaluate(32, seed=1)) >= 475
+
+
+@off_the_cpu
+def test_quick_a_symbol_out_of_range_is_named_before_the_device_sees_it(device, monkeypatch):
+    monkeypatch.setattr(Symbols, "forward", lambda *_: pytest.fail("the device saw it"))
+    config = load_config("debug", None, ["env.name=FrozenLake-v1"])
+    stepper = Stepper(assemble(config, None, device).replica.runner, 1, None)
+    with pytest.raises(UserError, match="values from 16 to 16, and its space allows 0 to 15"):
+        stepper.step({"state": np.array([16])}, np.zeros(1, np.float32), np.ones(1, bool))
+
+
+@off_the_cpu
+def test_quick_each_normaliser_reads_only_its_own_earlier_finding(device, caplog):
+    outliers, ids = Outliers(Statistics()), torch.zeros(1, 1, dtype=torch.int64).to(device)
+    wild = torch.full((1, 1, 1), 1e9).to(device)
+    for finder, expected in (("one", False), ("other", False), ("one", True)):
+        outliers._report("an observation", wild, wild > 0, ids, finder)
+        wild.sum().item()  # a batch's own wait
+        assert ("far beyond" in caplog.text) is expected
+
+
+@off_the_cpu
+def test_quick_a_graphs_inputs_are_copied_by_their_type(runner, monkeypatch):
+    copy, kinds = torch._foreach_copy_, []
+
+    def noting(targets, sources):
+        kinds.append({each.dtype for each in targets})
+        copy(targets, sources)
+
+    monkeypatch.setattr(torch, "_foreach_copy_", noting)
+    act_through_updates(runner, 1)
+    assert {len(each) for each in kinds} == {1}
+
+
+@pytest.mark.parametrize("own_stream", ["true", "false"])
+def test_quick_a_trainer_that_overlaps_acting_and_reducing(solo, own_stream, caplog):
+    overlapping = "overlap_acting=true", "overlap_reducing=true", f"acting_stream={own_stream}"
+    last = solo.train("total_steps=320", "use_lstm=true", *overlapping)[-1]
+    assert last["model_version"] == 10 and not last["global/dropped_non_finite_gradients"]
+    assert "turned off" not in caplog.text
 
 
 # Last, since a capture that fails may leave torch's allocator in its mode.

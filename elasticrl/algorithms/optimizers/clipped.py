@@ -110,11 +110,6 @@ class ClippedAdam(ClippedOptimizer):
     def __init__(
         self, parameters: Iterable[nn.Parameter], config: OptimizerConfig, groups: Groups = ()
     ) -> None:
-        if config.optimizer not in ADAMS:
-            raise UserError(
-                f"This algorithm builds a ClippedAdam, and would pass over optimizer="
-                f"{config.optimizer}. Have it call build_optimizer, or set optimizer=adam."
-            )
         super().__init__(parameters, config, groups)
         self._state = {
             "exp_avg": [torch.zeros_like(each) for each in self._parameters],

@@ -34,7 +34,7 @@ class TorchOptimizer(ClippedOptimizer):
 
     @torch.no_grad()
     def step(self, trained_steps: int) -> Tensor:
-        with _one_thread():
+        with one_thread():
             gradients, norm, divisor = self._gradients()
             for parameter, gradient in zip(self._parameters, gradients, strict=True):
                 parameter.grad = gradient if divisor is None else gradient / divisor
@@ -124,7 +124,7 @@ class TorchOptimizer(ClippedOptimizer):
 
 
 @contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """How work is shared among threads changes the last bits, and peers differ in size."""
     threads = torch.get_num_threads()
     if threads > 1:

@@ -117,7 +117,7 @@ def test_an_impossible_setting_is_named(key, value):
 
 def test_importing_the_settings_and_the_command_is_light():
     code = (
-        "import sys, elasticrl.nethack.dataset.config, elasticrl.cli.dataset\n"
+        "import sys, elasticrl.nethack.dataset.config, elasticrl.nethack.command\n"
         "print(*{'torch', 'nle', 'gymnasium'} & set(sys.modules), end='')"
     )
     assert subprocess.check_output([sys.executable, "-c", code]) == b""

@@ -1,4 +1,4 @@
-"""One peer's replay: a ring of frames, each stored once and linked to its episode's others."""
+"""What a replay is made of: a ring of frames, each stored once and linked to its episode's."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from elasticrl.envs import StepResult
-from elasticrl.errors import RunError
+from elasticrl.errors import RunError, UserError
+from elasticrl.hardware.machine import gibibytes, memory_limit
 
 Arrays = dict[str, np.ndarray]
 #: The shape and type of each of a frame's observations, and of its `prev_action` and `reward`.
@@ -22,7 +23,7 @@ MOST_DRAWS = 1000
 
 
 class Transitions(NamedTuple):
-    """A window is `[N, history, ...]` for each key, oldest first: see `Replay.windows`."""
+    """A window is `[N, history, ...]` for each key, oldest first: see `Ring.windows`."""
 
     window: Arrays
     action: np.ndarray
@@ -48,7 +49,15 @@ def frame_bytes(layout: Layout) -> int:
     return sum(sizes) + BYTES_OF_LINKS
 
 
-class Replay:
+def require_memory(size: int, cure: str) -> None:
+    if size > memory_limit():
+        raise UserError(
+            f"A full replay would take {gibibytes(size)}, and there is "
+            f"{gibibytes(memory_limit())} of memory. Lower {cure}."
+        )
+
+
+class Ring:
     """Frames are numbered as they arrive, and frame n is kept at n modulo the capacity.
 
     A frame has an observation, and the action and the reward that led to it, which are 0 on an
@@ -125,6 +134,10 @@ class Replay:
             "The replay holds almost no usable step. Raise replay_capacity and replay_memory, "
             "and check that the environment's observations and rewards are finite."
         )
+
+    def are_first(self, numbers: np.ndarray) -> np.ndarray:
+        """Of their episodes."""
+        return np.asarray(self._previous[numbers % self.capacity] == NONE)
 
     def windows(self, numbers: np.ndarray, history: Mapping[str, int]) -> Arrays:
         """For each key, its latest `history[key]` values. An episode's first frame repeats."""

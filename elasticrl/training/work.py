@@ -1,0 +1,109 @@
+"""Decides each setting that is `auto`, and starts a peer's environments, actor and learner."""
+
+import zlib
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from elasticrl.config import Config
+from elasticrl.envs import EnvPool
+from elasticrl.envs.adapters.swarming import Swarming
+from elasticrl.envs.spaces.actions import options_of, parts_of
+from elasticrl.errors import UserError
+from elasticrl.hardware.machine import available_cores
+from elasticrl.training.actor import Actor
+from elasticrl.training.assembly import Assembly
+from elasticrl.training.learner import Learner
+from elasticrl.training.peer import Peer
+from elasticrl.training.resources import SMALLEST_MODEL_WORTH_A_THREAD, CorePlan, plan_cores
+from elasticrl.training.symptoms import Symptoms
+from elasticrl.training.unroll_actor import UnrollActor, missing_need
+
+
+class Plan(NamedTuple):
+    cores: CorePlan
+    whole_unrolls: bool
+    overlap_reducing: bool
+    cuda_graph: bool
+
+
+def plan_work(assembly: Assembly) -> Plan:
+    """Raises UserError for what is insisted on, and cannot be done."""
+    config, runner = assembly.config, assembly.replica.runner
+    missing = missing_need(assembly) if config.whole_unrolls else None
+    if missing and config.whole_unrolls is True:
+        raise UserError(f"whole_unrolls needs {missing}. Set whole_unrolls=false.")
+    is_built_in = type(runner.model).__module__.startswith("elasticrl.")
+    return Plan(
+        plan_cores(config, available_cores(), runner.device, runner.model_size),
+        _chosen(config.whole_unrolls, not missing),
+        _chosen(config.overlap_reducing, runner.model_size >= SMALLEST_MODEL_WORTH_A_THREAD),
+        _chosen(config.cuda_graph, is_built_in) and runner.device.type != "cpu",
+    )
+
+
+def work(stack: ExitStack, peer: Peer, assembly: Assembly, plan: Plan) -> None:
+    """Environments start only now, so that a peer that is refused has started none."""
+    config, task, replica = assembly
+    torch.set_num_threads(plan.cores.threads)
+    env_seed, action_seed, learner_seed = _seeds(config, peer)
+    torch.manual_seed(learner_seed)
+    if plan.overlap_reducing:
+        peer.accumulator.overlap_reducing()
+    if plan.cuda_graph:
+        replica.runner.capture_acting()
+    stack.enter_context(closing(replica.algorithm)).start([learner_seed])
+    actor = _start_actor(stack, assembly, plan, env_seed, action_seed)
+    learner = Learner(
+        replica.algorithm,
+        peer.accumulator,
+        actor,
+        peer.stopwatch,
+        overlap_acting=plan.cores.overlap_acting,
+        should_stop=lambda: bool(peer.stop),
+    )
+    is_discrete = all(map(options_of, parts_of(task.actions)))
+    symptoms = Symptoms(replica.statistics, config, is_discrete=is_discrete)
+    peer.train(actor, stack.enter_context(closing(learner)), symptoms)
+
+
+def _chosen(setting: bool | Literal["auto"], automatically: bool) -> bool:
+    return automatically if setting == "auto" else bool(setting)
+
+
+def _start_actor(
+    stack: ExitStack, assembly: Assembly, plan: Plan, env_seed: int, action_seed: int
+) -> Actor | UnrollActor | None:
+    config, task, replica = assembly
+    if plan.whole_unrolls:
+        return stack.enter_context(closing(UnrollActor(assembly, plan.cores.workers, env_seed)))
+    if not replica.algorithm.needs_environments:
+        return None
+    pool = EnvPool(
+        partial(Swarming, task.create_env) if config.swarm_states else task.create_env,
+        plan.cores.workers,
+        config.actor_batch_size,
+        config.num_actor_batches,
+        seed=env_seed,
+        step_timeout=config.env.step_timeout,
+        observation_keys=replica.runner.observation_keys,
+        vectorized=task.vectorized,
+        first_ready=config.first_ready,
+        agents=task.agents or 1,
+    )
+    stack.enter_context(pool)
+    own_stream = plan.cores.overlap_acting and config.acting_stream
+    return Actor(pool, replica.runner, config, action_seed, replica.algorithm.observe, own_stream)
+
+
+def _seeds(config: Config, peer: Peer) -> list[int]:
+    """A stream of its own for each restart and each peer, which a lone peer can repeat."""
+    entropy = None
+    if config.seed is not None:
+        is_alone = len(peer.group.members()) == 1
+        name = 0 if is_alone else zlib.crc32(config.local_name.encode(errors="replace"))
+        entropy = [config.seed, peer.house.directory.launches(), peer.replica.trained_steps, name]
+    return [int(word) for word in np.random.SeedSequence(entropy).generate_state(3)]
