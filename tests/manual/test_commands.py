@@ -182,6 +182,7 @@ def test_extending(reader):
     played = reader.shell("elasticrl eval latest --greedy --json -n 30").wait()
     assert json.loads(played)["returns"] == [1.0] * 30
     assert "Finished" in reader.run("python -m elasticrl.experiment")
+    assert "Finished" in reader.run("python -m elasticrl train", "total_steps=1200")
     reader.python(0, after="assert run.model.temperature == 3")
 
 
