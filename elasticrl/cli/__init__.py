@@ -1,7 +1,7 @@
 """The command line: parse, then call.
 
-Each command is a registered module with `add_arguments(parser)` and `run(args)`. It imports what
-is heavy inside `run`, so that `--help` answers at once.
+Each command is a registered module with `add_arguments(parser)` and `run(args)`, and perhaps
+`EXAMPLES` for its help. It imports what is heavy inside `run`, so that `--help` answers at once.
 """
 
 import argparse
@@ -36,11 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def command_named(name: str) -> Any:
     """`peer` is what `python -m elasticrl.experiment` runs."""
-    return (
-        importlib.import_module("elasticrl.cli.peer")
-        if name == "peer"
-        else registry.load("commands", name)
-    )
+    if name == "peer":
+        return importlib.import_module("elasticrl.cli.peer")
+    return registry.load("commands", name)
 
 
 def run_command(name: str, prog: str, argv: Sequence[str]) -> int:
@@ -54,6 +52,7 @@ def run_command(name: str, prog: str, argv: Sequence[str]) -> int:
     parser = Parser(
         prog,
         description=command.__doc__,
+        epilog=getattr(command, "EXAMPLES", None),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )

@@ -20,7 +20,6 @@ EXAMPLES = """examples:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
     parser.add_argument(
         "checkpoint", metavar="CHECKPOINT", help="a checkpoint, a run's folder or an exported one"
     )

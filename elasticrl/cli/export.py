@@ -16,7 +16,6 @@ EXAMPLES = """examples:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run's folder")
     parser.add_argument("folder", metavar="FOLDER", help="where to write")
     playing.add_playing_arguments(parser, choices=("gif", "mp4"), help="add a replay")

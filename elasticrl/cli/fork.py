@@ -17,7 +17,6 @@ EXAMPLES = """examples:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run's folder")
     add("savedir", metavar="NEW_SAVEDIR", help="the new run's folder, whose name is its group too")

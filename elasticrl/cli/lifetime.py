@@ -26,10 +26,7 @@ def run_to_exit(work: Callable[[StopRequest], bool]) -> int:
     """`run_until_stopped`, as all that this process does. A crash requeues its job too."""
     if not _is_supervised():
         go_on_in_a_child()
-    return exit_status(run_until_stopped(work))
-
-
-def exit_status(finished: bool) -> int:
+    finished = run_until_stopped(work)
     return UNFINISHED if _is_supervised() and not finished else 0
 
 

@@ -18,7 +18,6 @@ EXAMPLES = """examples:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
     add_config_arguments(parser)
     parser.add_argument(
         "--cfg",

@@ -12,7 +12,6 @@ EXAMPLES = """examples:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
     add = parser.add_argument
     add("runs", nargs="+", metavar="RUN", help="a savedir, a folder of them, or a peer's logs")
     add("--output", "-o", default="plot.png", metavar="FILE", help="(default: %(default)s)")

@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from elasticrl.cli.pinning import is_secret_word, literal, peer_arguments, shared_names
-from elasticrl.cli.settings import add_config_file_arguments, config_file, config_from, config_name
+from elasticrl.cli.settings import add_config_file_arguments, config_file, config_from
 from elasticrl.errors import UserError
 from elasticrl.files import on_disk
 
@@ -39,9 +39,8 @@ _FOR_BROKER_TOO = ("--partition=", "--account=", "--qos=", "--time=", "--reserva
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-n N] [options] [sbatch's options] [key=value ...]"
-    parser.epilog = EXAMPLES
     # Settings come with sbatch's options, in their order, since either may hold a "=".
-    parser.set_defaults(passed_through=[])
+    parser.set_defaults(passed_through=[], overrides=[])
     add_config_file_arguments(parser)
     parser.add_argument(
         "--peers",
@@ -97,15 +96,13 @@ def run(args: argparse.Namespace) -> int:
 
 def _keys(args: argparse.Namespace) -> list[str]:
     """With those of the components that the command line names."""
-    from elasticrl.config import load_config
     from elasticrl.config.composing import readers
     from elasticrl.config.filling import naming_keys
     from elasticrl.config.overrides import key_of
 
     keys = naming_keys()
     naming = [word for word in args.passed_through if key_of(word) in keys]
-    options = {"checked": False, "among_others": True}
-    config = load_config(config_name(args), args.config_path, naming, None, **options)
+    config = config_from(args, *naming, checked=False, among_others=True)
     return [*config.to_flags(), *readers()]
 
 

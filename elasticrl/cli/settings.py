@@ -29,18 +29,11 @@ def add_config_file_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def config_from(args: argparse.Namespace, *more: str, **options: bool) -> "Config":
-    from elasticrl.config import load_config
+    from elasticrl.config import DEFAULT_CONFIG, load_config
 
-    return load_config(
-        config_name(args), args.config_path, [*args.overrides, *more], None, **options
-    )
-
-
-def config_name(args: argparse.Namespace) -> str | None:
-    """With no file, the settings have their defaults, which are the default config's."""
-    from elasticrl.config import DEFAULT_CONFIG
-
-    return args.config_name or (DEFAULT_CONFIG if args.config_path else None)
+    # With no file, the settings have their defaults, which are the default config's.
+    name = args.config_name or (DEFAULT_CONFIG if args.config_path else None)
+    return load_config(name, args.config_path, [*args.overrides, *more], None, **options)
 
 
 def config_file(args: argparse.Namespace) -> Path:

@@ -20,7 +20,6 @@ TIMEOUT_SECONDS = 3.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
     parser.add_argument(
         "address", metavar="HOST:PORT", help="the broker, or @FILE with its address"
     )

@@ -22,7 +22,6 @@ EXAMPLES = """examples:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
     parser.add_argument("file", metavar="FILE", help="the search space, in YAML")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings for all trials")
     parser.add_argument("--trials", type=positive_int, metavar="N", help="how many in all")

@@ -12,7 +12,6 @@ EXAMPLES = """examples:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
     add = parser.add_argument
     add("folders", nargs="+", metavar="FOLDER", help="a run, or a folder with runs below it")
     add("--metric", metavar="NAME", help="(default: the last evaluation, or else the return)")

@@ -34,7 +34,6 @@ print_settings = peer.print_settings
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     peer.add_arguments(parser)
-    parser.epilog = EXAMPLES
     parser.add_argument(
         "--peers",
         "-n",

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from elasticrl.cluster.accumulator import Accumulator as Accumulator
-    from elasticrl.cluster.address import format_address as format_address
     from elasticrl.cluster.address import parse_address as parse_address
     from elasticrl.cluster.broker import Broker as Broker
     from elasticrl.cluster.config import ClusterConfig as ClusterConfig
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
     from elasticrl.cluster.group import Group as Group
     from elasticrl.cluster.logs import set_log_level as set_log_level
     from elasticrl.cluster.logs import set_logging as set_logging
-    from elasticrl.cluster.progress import Dropped as Dropped
     from elasticrl.cluster.progress import Progress as Progress
     from elasticrl.cluster.progress import Update as Update
     from elasticrl.cluster.rpc import Rpc as Rpc
@@ -31,14 +29,12 @@ _HOMES = MappingProxyType(
         "Accumulator": "accumulator",
         "Broker": "broker",
         "ClusterConfig": "config",
-        "Dropped": "progress",
         "Group": "group",
         "Progress": "progress",
         "Rpc": "rpc",
         "Update": "progress",
         "check_broker": "directory",
         "create_uid": "uid",
-        "format_address": "address",
         "parse_address": "address",
         "read_directory": "directory",
         "set_log_level": "logs",

@@ -11,8 +11,10 @@ from elasticrl.envs.pool.builder import Recipe
 from elasticrl.envs.seeding import global_generators
 from elasticrl.playing import Player
 from elasticrl.saved import Agent
-from elasticrl.sharing.stages import draw, frames_per_second, open_stage
+from elasticrl.sharing.stages import draw, open_stage
 from elasticrl.sharing.video import open_video
+
+DEFAULT_FPS = 30
 
 
 class Film(NamedTuple):
@@ -43,7 +45,7 @@ def film(
     moments = _team_moments if agent.task.agents else _moments
     player, returns = agent.player(seed, greedy).in_space(), []
     with global_generators(recipe.derive_seed(1, 0, 0)), open_stage(agent) as env:
-        fps = fps or frames_per_second(env)
+        fps = fps or env.metadata.get("render_fps") or DEFAULT_FPS
         with open_video(path, fps) as video:
             for episode_return in moments(env, player, env_seed):
                 video.add(draw(env, agent.config.env.name))

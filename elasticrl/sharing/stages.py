@@ -16,8 +16,6 @@ from elasticrl.envs.pool.builder import summary
 from elasticrl.errors import RunError, UserError
 from elasticrl.saved import Agent
 
-DEFAULT_FPS = 30
-
 
 @contextlib.contextmanager
 def open_stage(agent: Agent) -> Iterator[Any]:
@@ -29,10 +27,6 @@ def open_stage(agent: Agent) -> Iterator[Any]:
         yield env
     finally:
         protocols.close(env)
-
-
-def frames_per_second(env: Any) -> float:
-    return env.metadata.get("render_fps") or DEFAULT_FPS
 
 
 def draw(env: Any, name: str) -> np.ndarray:

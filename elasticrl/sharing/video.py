@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
 import numpy as np
 
@@ -17,15 +17,10 @@ FORMATS = ("gif", "mp4")
 _SHORTEST_GIF_CENTISECONDS = 2
 
 
-class VideoEncoder(Protocol):
-    def add(self, frame: np.ndarray) -> None: ...
-    def finish(self) -> None: ...
-
-
 class Video:
     """Frames are uint8 `[height, width, 3]`, all of one size."""
 
-    def __init__(self, encoder: VideoEncoder) -> None:
+    def __init__(self, encoder: "_Gif | _Mp4") -> None:
         self._encoder = encoder
         self._shape: tuple[int, ...] | None = None
         self.frames = 0
@@ -63,7 +58,7 @@ def open_video(path: Path, fps: float) -> Iterator[Video]:
         except OSError as error:
             raise UserError(f"Cannot write {path}: {error.strerror}.") from error
         draft = Path(folder, f"draft.{kind}").absolute()
-        encoder: VideoEncoder
+        encoder: _Gif | _Mp4
         if kind == "gif":
             encoder = _Gif(stack.enter_context(draft.open("wb", buffering=0)), fps)
         else:

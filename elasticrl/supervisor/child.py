@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from elasticrl.signals import dying_with_this_process
+from elasticrl.signals import LEAVE_SIGNALS, dying_with_this_process
 from elasticrl.supervisor.shares import Share
 
 #: Set in a child's environment. It then leaves requeueing to its supervisor.
@@ -18,6 +18,11 @@ UNFINISHED = os.EX_TEMPFAIL
 
 _TAIL_LINES = 30
 _CHUNK = 1 << 16
+
+
+def was_interrupted(status: int) -> bool:
+    """By a signal that means "save and leave", even one that came before it could listen."""
+    return status == UNFINISHED or -status in LEAVE_SIGNALS
 
 
 class Child:

@@ -11,15 +11,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from elasticrl.errors import RunError, UserError
-from elasticrl.signals import LEAVE_SIGNALS, StopRequest
-from elasticrl.supervisor.child import UNFINISHED, Child
+from elasticrl.signals import StopRequest
+from elasticrl.supervisor.child import UNFINISHED, Child, was_interrupted
 
 log = logging.getLogger(__name__)
 
 _TICK = 0.05
 _REMINDER_SECONDS = 10.0
-#: A child that dies of one of these signals had no handlers yet, and so nothing to save.
-_LEFT_CLEANLY = frozenset([0, UNFINISHED, *(-number for number in LEAVE_SIGNALS)])
 
 
 @dataclass(frozen=True)
@@ -133,7 +131,8 @@ class Supervisor:
                 log.warning("Waiting for %s to leave.", ", ".join(each.name for each in staying))
             for child, status in self._attend():
                 self._finished |= child is not self._broker and status == 0
-                if child in children and status not in _LEFT_CLEANLY:
+                # One that died of the signal had no handlers yet, and so nothing to save.
+                if child in children and status != 0 and not was_interrupted(status):
                     failures.append((child, status))
         return failures
 

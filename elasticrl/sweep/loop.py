@@ -13,10 +13,11 @@ from optuna.trial import TrialState
 from elasticrl.errors import RunError, UserError, suggestion
 from elasticrl.reporting.text import compact
 from elasticrl.signals import StopRequest
+from elasticrl.supervisor.child import was_interrupted
 from elasticrl.supervisor.shares import Share, allowed_cores, share_out, visible_gpus
 from elasticrl.sweep.curve import Curve
 from elasticrl.sweep.plan import Plan
-from elasticrl.sweep.process import PEER, TrialProcess, trial_folder, was_interrupted
+from elasticrl.sweep.process import PEER, TrialProcess, trial_folder
 from elasticrl.sweep.report import in_brief
 from elasticrl.sweep.space import as_overrides
 from elasticrl.sweep.study import RUNGS, Study

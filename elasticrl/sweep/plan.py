@@ -149,14 +149,14 @@ class Plan:
         for key, dimension in self.space.items():
             if key in fixed:
                 raise UserError(f"{key} is both fixed and in the space. Choose one.")
-            corners += [self._one_of_each() | {key: value} for value in dimension.extremes()]
+            corners += [self._corner(0) | {key: value} for value in dimension.extremes()]
         require_read(*(self.config(each, checked=False).unread for each in corners))
         for key, value in self.start.items():
             if key not in self.space or value not in self.space[key]:
                 raise UserError(f"start.{key} is {value!r}, which is not in the space.")
 
-    def _one_of_each(self) -> dict[str, Any]:
-        return {key: each.extremes()[0] for key, each in self.space.items()}
+    def _corner(self, end: int) -> dict[str, Any]:
+        return {key: each.extremes()[end] for key, each in self.space.items()}
 
     def _possible_config(self) -> Config:
         """The fixed settings may make sense only together with values from the space."""
@@ -164,9 +164,8 @@ class Plan:
             return self.config(self.start)
         except UserError:
             for end in (0, -1):
-                corner = {key: each.extremes()[end] for key, each in self.space.items()}
                 with contextlib.suppress(UserError):
-                    return self.config(corner | self.start)
+                    return self.config(self._corner(end) | self.start)
             raise
 
 

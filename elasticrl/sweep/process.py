@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from elasticrl.reporting.sinks.files import LineFile
-from elasticrl.signals import LEAVE_SIGNALS
-from elasticrl.supervisor.child import UNFINISHED, Child
+from elasticrl.supervisor.child import Child
 from elasticrl.supervisor.shares import Share
 from elasticrl.sweep.curve import Curve, read_curve
 
@@ -62,8 +61,3 @@ class TrialProcess:
         said = [line for line in self.child.tail if line.strip()]
         errors = [line for line in said if line.startswith("elasticrl: ")] or said
         return errors[-1].removeprefix("elasticrl: ") if errors else f"Exit status {status}."
-
-
-def was_interrupted(status: int) -> bool:
-    """By a signal that means "save and leave", even one that came before it could listen."""
-    return status == UNFINISHED or -status in LEAVE_SIGNALS

@@ -26,10 +26,8 @@ class Auditor:
         self._checksum = None
 
     def audit_if_due(self) -> None:
-        if self._inbox.audit_due == self._inbox.applied.version:
-            self._audit()
-
-    def _audit(self) -> None:
+        if self._inbox.audit_due != self._inbox.applied.version:
+            return
         began = time.monotonic()
         self._checksum = self._weights.checksum()
         audit = Audit(self._inbox.applied.version, self._checksum, self._weights.finite())

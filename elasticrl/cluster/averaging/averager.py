@@ -229,11 +229,9 @@ class Averager:
         self._stayer_lacks_state = not stayers <= decision.holders
 
         self._others_ready = sum(batch.waiting) - batch.waiting[rank]
-        self._in_round, self._reducing, self.awaited = (
-            False,
-            bool(batch.taken),
-            rank in batch.awaited,
-        )
+        self._in_round = False
+        self._reducing = bool(batch.taken)
+        self.awaited = rank in batch.awaited
         self._patience = batch.patience
         self.status_logger.tell(self.members, table, decision)
         if self.arithmetic != table[decision.leader].arithmetic:

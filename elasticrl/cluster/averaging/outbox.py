@@ -80,9 +80,8 @@ class Outbox:
                 )
 
     def drop_older_than(self, version: float) -> None:
-        for parcel in self.take(
-            [i for i, p in enumerate(self.parcels) if p.offer.version < version]
-        ):
+        old = [i for i, parcel in enumerate(self.parcels) if parcel.offer.version < version]
+        for parcel in self.take(old):
             self.stale += parcel.offer.number
             self._gradients.release(parcel.flat)
 

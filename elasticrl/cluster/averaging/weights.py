@@ -21,10 +21,9 @@ class Weights:
         self._classes: codec.Classes = {}
 
     def terms(self) -> dict[str, str]:
-        trained = [parameter for parameter in self.parameters if parameter.requires_grad]
         frozen = [i for i, parameter in enumerate(self.parameters) if not parameter.requires_grad]
         terms = {"parameters": _describe(self.parameters), "buffers": _describe(self.buffers)}
-        if len(trained) < len(self.parameters):
+        if frozen:
             terms["frozen parameters"] = " ".join(map(str, frozen))
         return terms
 

@@ -30,7 +30,7 @@ class Sighting(NamedTuple):
     error: Exception | None
 
 
-def open_store(host: str, ports: range = range(1)) -> Store:
+def open_store(host: str, ports: range) -> Store:
     try:
         return on_free_port(lambda port: Store.serve(host, port), ports)
     except OSError as error:

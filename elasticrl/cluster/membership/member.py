@@ -221,9 +221,7 @@ class Member:
         board, old = self._board, self._board.notice.view
         before = self._shared.view
         if hasattr(self, "_epoch"):
-            self._epoch.close()
-        if self._builder is not None:
-            self._builder.abandon()
+            self._hang_up()
         self._plan, self._builder, self._table = None, None, []
         party = view or View(create_uid(), (board.card,))
         self._epoch = Epoch(party, mesh, board, self._bell, self._check)

@@ -1,5 +1,6 @@
 """Polling a remote store from a thread that can be left behind if the store freezes."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -80,7 +81,5 @@ class Line(Generic[T]):
             if not self._closed:
                 self._hurry.wait(pause)
         if store is not None and self._farewell is not None:
-            try:
+            with contextlib.suppress(LinkError):
                 self._farewell(store)
-            except LinkError:
-                return
