@@ -144,20 +144,18 @@ def require_each_step(terms: Tensors, steps: Tensor) -> None:
         )
 
 
-def sum_of_means(terms: Tensors, present: Tensor | None = None) -> Tensor:
+def sum_of_means(terms: Tensors, present: Tensor | None) -> Tensor:
     return torch.stack([mean(each, present) for each in terms.values()]).sum()
 
 
 def steps_in(unrolls: Unrolls) -> int:
     frames = unrolls.frames
-    return (
-        int(on_host(frames[PRESENT])[:-1].sum())
-        if PRESENT in frames
-        else frames["done"][1:].numel()
-    )
+    if PRESENT in frames:
+        return int(on_host(frames[PRESENT])[:-1].sum())
+    return frames["done"][1:].numel()
 
 
-def named_outputs(outputs: Tensors, present: Tensor | None = None) -> Tensors:
+def named_outputs(outputs: Tensors, present: Tensor | None) -> Tensors:
     """Samples for the statistics, from a model's further outputs."""
     return {
         f"model/{name}": mean(values.detach(), present)

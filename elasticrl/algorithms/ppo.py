@@ -73,10 +73,9 @@ class Ppo(ActorCritic):
         normaliser = self._global_normaliser() or mean_and_deviation(advantages, acted)
         steps = advantages.numel() if acted is None else acted.sum().clamp(min=1)
         size = self.config.micro_batch_size
+        columns = size and size * advantages.shape[1] // batch.samples
         logged = {}
-        for frames, state, _ in minibatch.split(
-            size and size * advantages.shape[1] // batch.samples
-        ):
+        for frames, state, _ in minibatch.split(columns):
             outputs, _ = self.runner.forward(frames, state)
             terms = self.loss(frames, outputs, normaliser)
             require_each_step(terms, frames["done"])

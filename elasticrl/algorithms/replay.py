@@ -75,10 +75,8 @@ class Replay:
         if MASK_KEY in history:  # a terminal state has no legal action, and 0 x -inf is no 0
             drawn.next_window[MASK_KEY][drawn.discount == 0] = 1
         rest = upload_all({n: each[None] for n, each in enumerate(drawn[1:4])}, self._device)
-        now, later = (
-            self._inputs(drawn.window, ring.are_first(numbers)),
-            self._inputs(drawn.next_window),
-        )
+        now = self._inputs(drawn.window, ring.are_first(numbers))
+        later = self._inputs(drawn.next_window)
         return Sample(now, rest[0], rest[1], rest[2], later)
 
     def _inputs(self, window: Arrays, is_first: np.ndarray | bool = False) -> Tensors:

@@ -153,9 +153,8 @@ def group_runs(savedirs: Sequence[Path], by: Sequence[str] = ()) -> list[RunGrou
     keys = list(by) or differing_keys(settings.values())
     groups: dict[str, RunGroup] = {}
     paths = [str(each.resolve()).rpartition("://")[2] for each in savedirs]
-    common = Path(
-        os.path.commonpath(paths) if len({each[:1] == "/" for each in paths}) == 1 else ""
-    )
+    are_of_one_kind = len({each[:1] == "/" for each in paths}) == 1
+    common = Path(os.path.commonpath(paths) if are_of_one_kind else "")
     for savedir, own in settings.items():
         telling = {key: own.get(key) for key in keys}
         label = ", ".join(f"{key}={_spelled(value)}" for key, value in telling.items())

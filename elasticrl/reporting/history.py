@@ -124,10 +124,8 @@ def sample_keys(run: Path) -> set[str]:
 def _files(run: Path) -> list[Path]:
     if run.is_file():
         return [run]
-    if files := [
-        *filter(lambda file: file.exists(), [run / _METRICS]),
-        *peers_files(run, _METRICS),
-    ]:
+    own = [run / _METRICS] if (run / _METRICS).exists() else []
+    if files := own + peers_files(run, _METRICS):
         return files
     cause = "holds no metrics.jsonl" if run.exists() else "does not exist"
     raise NoRows(f"{run} {cause}. Give a run's savedir, such as runs/elasticrl/cartpole.")

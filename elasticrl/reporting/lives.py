@@ -100,9 +100,8 @@ def read_lives(file: Path, keys: Sequence[str], view: View | None = None) -> lis
         for first, end in pairwise(sorted({0, *np.flatnonzero(begins), len(steps)})):
             if begins[first]:
                 start = [float(chunk[key][first]) for key in (*_JOINED, "time", STEPS)]
-                lives.append(
-                    Life(file, Moment(*start[2:] if math.isnan(sum(start)) else start[:2]))
-                )
+                moment = Moment(*start[2:] if math.isnan(sum(start)) else start[:2])
+                lives.append(Life(file, moment))
             lives[-1].is_placed = bool(chunk[_LINE][first])
             lives[-1].extend({key: chunk[key][first:end] for key in kept})
     return lives

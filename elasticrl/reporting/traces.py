@@ -1,6 +1,6 @@
 """What is drawn of a run: its curves cut down to what a figure can show, and bands over seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -74,9 +74,9 @@ def band_of(traces: Sequence[Trace]) -> Band:
 def _trace(xs: np.ndarray, ys: np.ndarray, is_known: np.ndarray) -> Trace:
     """A stretch at a time, so that no long column is copied."""
 
-    def stretches(count: int) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def stretches(count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         parts = zip(*(np.array_split(each, count) for each in (xs, ys, is_known)), strict=True)
-        return [part for part in parts if part[2].any()]
+        return ((x[has], y[has]) for x, y, has in parts if has.any())
 
     known = int(np.count_nonzero(is_known))
     if known <= MOST_FAINT_POINTS:
@@ -84,12 +84,10 @@ def _trace(xs: np.ndarray, ys: np.ndarray, is_known: np.ndarray) -> Trace:
         points = np.stack([xs, ys], 1)
     else:
         extremes = []
-        for x, y, has in stretches(MOST_FAINT_POINTS // 2):
-            extremes += [
-                (x[has][at], y[has][at]) for at in sorted([y[has].argmin(), y[has].argmax()])
-            ]
+        for x, y in stretches(MOST_FAINT_POINTS // 2):
+            extremes += [(x[at], y[at]) for at in sorted([y.argmin(), y.argmax()])]
         points = np.array(extremes)
     if known <= MOST_POINTS:
         return Trace(points, points)
     parts = stretches(min(MOST_POINTS, known // 3))
-    return Trace(points, np.array([(x[has].mean(), y[has].mean()) for x, y, has in parts]))
+    return Trace(points, np.array([(x.mean(), y.mean()) for x, y in parts]))

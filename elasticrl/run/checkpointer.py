@@ -121,9 +121,6 @@ class Checkpointer:
         """With the row of metrics that describes it, which its evaluation will complete."""
         return serialised(self._checkpoint(row=dict(row)))
 
-    def close(self) -> None:
-        self.writer.drain()
-
     def _checkpoint(self, **more: Any) -> Checkpoint:
         flags = self._flags | {"seed": self._replica.identity.seed}
         return contents(self._replica.whole_state() | more, flags)
@@ -163,10 +160,8 @@ class Checkpointer:
     def _add_to_history(self, copy: Copy) -> None:
         if not (keep := self._config.checkpoint_history_keep):
             return
-        now, files = (
-            copy.header["learner_state"]["train_time"],
-            history.history_files(self._savedir),
-        )
+        now = copy.header["learner_state"]["train_time"]
+        files = history.history_files(self._savedir)
         if last := files and read_header(files[-1]):
             age = now - last["learner_state"].get("train_time", 0)
             if age < self._config.checkpoint_history_interval:

@@ -58,11 +58,10 @@ def _from_pairs(value: dict[str, Any]) -> dict:
 
 
 def exported_folder(path: Path) -> Path | None:
-    if path.name in (EXPORTED_WEIGHTS, EXPORTED_CONFIG) and path.is_file():
+    names = (EXPORTED_WEIGHTS, EXPORTED_CONFIG)
+    if path.name in names and path.is_file():
         return path.parent
-    has_export = path.is_dir() and any(
-        (path / name).exists() for name in (EXPORTED_WEIGHTS, EXPORTED_CONFIG)
-    )
+    has_export = path.is_dir() and any((path / name).exists() for name in names)
     return path if has_export and not (path / CHECKPOINT).exists() else None
 
 

@@ -68,7 +68,6 @@ def _is_of_credentials(error: Exception) -> bool:
 
 def may_pass(error: Exception) -> bool:
     if isinstance(error, OSError):
-        return (
-            not isinstance(error, (PermissionError, *_OF_THE_PATH)) and error.errno not in _LASTING
-        )
+        is_of_the_path = isinstance(error, (PermissionError, *_OF_THE_PATH))
+        return not is_of_the_path and error.errno not in _LASTING
     return type(error).__module__.partition(".")[0] in _CLIENTS or _is_of_credentials(error)

@@ -67,7 +67,8 @@ def assemble(config: Config, resumed: Checkpoint | None, device: torch.device) -
     if resumed:
         _load_own(model, resumed, changes)
     elif source:
-        _warm_start(model, config, source)
+        load_weights(model, source, source["path"], "Use the environment that it was trained on.")
+        log.info("Warm start: took all of %s's weights from %s", config.model, source["path"])
     config.ask_each("prepare_model", model, resumed is not None)
 
     runner = Runner(
@@ -103,11 +104,6 @@ def _warn_of_overruled(asked: Config, taken: Config) -> None:
     for key, value in taken.model_settings().items():
         if (own := getattr(asked, key, value)) not in (value, usual.get(key), "auto"):
             log.warning("%s=%s gives way to the warm start's, %s.", key, own, value)
-
-
-def _warm_start(model: Model, config: Config, source: Checkpoint) -> None:
-    load_weights(model, source, source["path"], "Use the environment that it was trained on.")
-    log.info("Warm start: took all of %s's weights from %s", config.model, source["path"])
 
 
 def _load_own(model: Model, checkpoint: Checkpoint, changes: list[Change]) -> None:

@@ -248,7 +248,7 @@ def _move_in(stack: ExitStack, peer: Peer, assembly: Assembly, sinks: list[Sink]
         flags=without_secrets(flags), model_numel=size, parent=replica.books.parent
     )
     sinks[:0] = stack.enter_context(open_sinks(config, flags, directory))
-    stack.enter_context(closing(peer.house.checkpointer))
+    stack.callback(peer.house.checkpointer.writer.drain)
     stack.enter_context(closing(peer.house.evaluator))
     announce_savedir(peer.group, peer.accumulator, config.savedir)
 

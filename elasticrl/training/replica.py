@@ -50,7 +50,7 @@ class Replica:
             self._spare.renew(self.learner_state)
         self.is_whole = False
         trained_steps, committed = self.trained_steps, Statistics.from_payloads(update.payloads)
-        self._take_in(committed, about_updates=False)
+        self._take_in(committed)
         self._unread_norms.append(self.algorithm.apply(trained_steps, committed))
         self.runner.weights_changed()
         own = Statistics()
@@ -63,7 +63,8 @@ class Replica:
             own.record("learning_rate", optimizer.learning_rate(trained_steps))
         for key, value in self.schedules.values().items():
             own.record(f"schedule/{key}", value)
-        self._take_in(own, about_updates=True)
+        self._take_in(own)
+        self._recent_updates.merge(own)
         self.schedules.steps = self.trained_steps
         if len(self._unread_norms) >= MOST_UNREAD_NORMS:
             self._read_norms()
@@ -145,11 +146,9 @@ class Replica:
         states = {name: addon.state_dict() for name, addon in self.addons.named.items()}
         return {name: state for name, state in states.items() if state}
 
-    def _take_in(self, delta: Statistics, *, about_updates: bool) -> None:
+    def _take_in(self, delta: Statistics) -> None:
         self.statistics.merge(delta)
         self._recent.merge(delta)
-        if about_updates:
-            self._recent_updates.merge(delta)
 
     def _read_norms(self) -> None:
         """One at a time, so that the result does not depend on when a peer reads them."""

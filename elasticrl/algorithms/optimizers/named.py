@@ -62,9 +62,8 @@ class TorchOptimizer(ClippedOptimizer):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         super().load_state_dict(saved)
-        if saved.get("name") == self._config.optimizer and (
-            shared := copy.deepcopy(saved.get("shared"))
-        ):
+        if saved.get("name") == self._config.optimizer and saved.get("shared"):
+            shared = copy.deepcopy(saved["shared"])
             (optimizer,) = self._optimizers
             optimizer.state.update(shared["state"])
             for group, entries in zip(optimizer.param_groups, shared["groups"], strict=False):

@@ -67,7 +67,13 @@ class RunDirectory:
             self._uploader.close()
 
     def link_latest(self) -> None:
-        _replace_link(Path(LATEST_RUN), self.on_disk)
+        link = Path(LATEST_RUN)
+        if link.exists() and not link.is_symlink():
+            return
+        with contextlib.suppress(OSError):
+            fresh = link.with_name(f".{link.name}.{uuid.uuid4().hex}")
+            fresh.symlink_to(self.on_disk)
+            fresh.replace(link)
 
     def describe_peer(self, **description: Any) -> None:
         """Write `meta.json`. It never holds the process's environment, which has secrets."""
@@ -115,15 +121,6 @@ def _try_writing(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
         probe.write(b"?")
-
-
-def _replace_link(link: Path, target: Path) -> None:
-    if link.exists() and not link.is_symlink():
-        return
-    with contextlib.suppress(OSError):
-        fresh = link.with_name(f".{link.name}.{uuid.uuid4().hex}")
-        fresh.symlink_to(target)
-        fresh.replace(link)
 
 
 def _package_versions() -> dict[str, str]:

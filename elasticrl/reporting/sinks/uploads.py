@@ -59,6 +59,5 @@ class Uploader:
         while not self._closing.wait(pause):
             began = time.monotonic()
             self._upload_or_report()
-            pause = max(
-                self._interval, min((time.monotonic() - began) / MOST_TIME_FOR_UPLOADS, 600)
-            )
+            took = time.monotonic() - began
+            pause = max(self._interval, min(took / MOST_TIME_FOR_UPLOADS, 600))

@@ -184,9 +184,8 @@ def _numbers(row: Row, prefixes: tuple[str, ...]) -> dict[str, float]:
 def _short(name: str) -> str:
     if len(data := name.encode(errors="replace")) <= MOST_NAME_LENGTH:
         return name
-    return (
-        f"{data[: MOST_NAME_LENGTH - 17].decode(errors='ignore')}-{xxhash.xxh3_64_hexdigest(data)}"
-    )
+    beginning = data[: MOST_NAME_LENGTH - 17].decode(errors="ignore")
+    return f"{beginning}-{xxhash.xxh3_64_hexdigest(data)}"
 
 
 def _copy_without_secrets(checkpoint: Path, target: Path) -> None:
