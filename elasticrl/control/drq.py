@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -120,7 +121,8 @@ class Drq(Algorithm):
         held = model.noise.new_full((), self._replay.num_transitions)
         once = {"replay_size": held, "exploration_noise": model.noise}
         for start in range(0, batch.samples, size):
-            part = _rows(batch.data, slice(start, start + size))
+            rows = itemgetter(slice(start, start + size))
+            part = Transitions(*map_leaves(rows, tuple(batch.data)))
             with torch.autocast(model.noise.device.type, torch.bfloat16, enabled=self._autocast):
                 terms = drq_losses(model, part, self._config, self._generator)
             yield Loss(terms["total_loss"].sum() / batch.samples, terms | once)
@@ -150,10 +152,6 @@ class Drq(Algorithm):
         if saved := state.get("drq"):
             self._pace.debt, self._pace.payers = saved["debt"], saved["payers"]
             self._model.noise.fill_(saved["noise"])
-
-
-def _rows(transitions: Transitions, rows: slice) -> Transitions:
-    return Transitions(*map_leaves(lambda array: array[rows], tuple(transitions)))
 
 
 def _capacity(config: ControlConfig, model: DrqModel, num_envs: int) -> int:

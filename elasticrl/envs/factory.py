@@ -11,17 +11,11 @@ from functools import partial
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import (
-    EnvSpec,
-    find_highest_version,
-    get_env_id,
-    load_env_creator,
-    parse_env_id,
-)
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 from gymnasium.spaces import Dict, Space
 
 from elasticrl.envs.adapters import protocols
-from elasticrl.envs.adapters.wrappers import as_tuples
+from elasticrl.envs.adapters.wrappers import as_tuples, signature_of
 from elasticrl.envs.config import EnvConfig
 from elasticrl.envs.doubts import doubts_about
 from elasticrl.envs.pool.builder import CURSOR_SIZE, EnvBuilder, Recipe, cannot_build, summary
@@ -107,21 +101,16 @@ def parameters_of(name: str, creator: Any = None) -> Mapping[str, inspect.Parame
     with contextlib.suppress(UserError):
         creator = find_spec(identifier, module).entry_point
     try:
-        return _signature(creator)
+        return signature_of(creator)
     except (ImportError, AttributeError, TypeError, ValueError, gymnasium.error.Error):
         return {}
-
-
-def _signature(creator: Any) -> Mapping[str, inspect.Parameter]:
-    creator = load_env_creator(creator) if isinstance(creator, str) else creator
-    return inspect.signature(creator).parameters
 
 
 def build_with_kwargs(name: str, build: Callable[..., Any], creator: Any, kwargs: dict) -> Any:
     """`build()`, a partial of `kwargs`, with a UserError for a bad setting or installation."""
     try:
         _check_names(name, creator, kwargs)
-        return build(**as_tuples(lambda: _signature(creator), kwargs))
+        return build(**as_tuples(creator, kwargs))
     except (RunError, bdb.BdbQuit):
         raise
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
@@ -138,7 +127,7 @@ def _check_names(name: str, creator: Any, kwargs: dict) -> None:
     """Checked beforehand, since a half-built environment may print a traceback as it is dropped."""
     if not kwargs:
         return
-    parameters = _signature(creator)
+    parameters = signature_of(creator)
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return
     valid = [key for key in parameters if key != "num_envs"]

@@ -72,7 +72,7 @@ def reading_of(key: str, space: Space, normalise: bool, version: int) -> Reading
 
 
 def _first_reading(key: str, space: Space, box: Box, normalise: bool) -> Reading:
-    """What the first release did, and its checkpoints therefore need."""
+    """What `auto_version` 1 does, and its checkpoints therefore need."""
     if isinstance(space, Box) and len(box.shape) <= 3 and min(sides(box.shape)) >= SMALLEST_SIDE:
         return _scaled_image(box, 1 / 255 if box.dtype == np.uint8 else 1.0)
     if isinstance(space, Box) and len(box.shape) == 2 and _is_symbolic(box):

@@ -76,8 +76,30 @@ class ScreenModelConfig(NetHackModelConfig):
     disable_low_level_policy_gradients: bool = False
 
     def check(self) -> None:
-        _check_screen(self)
-        _check_models(self)
+        if not self.add_image_observation:
+            raise UserError(
+                "add_image_observation must be true: every NetHack model reads the screen."
+            )
+        require_positive(self, "pixel_size")
+        require_positive(self, "crop_dim", or_zero=True)
+        side = (self.crop_dim or 24) * self.pixel_size
+        if side < SMALLEST_IMAGE:
+            raise UserError(
+                f"crop_dim={self.crop_dim} and pixel_size={self.pixel_size} make an image {side} "
+                f"pixels high, but the screen encoder needs {SMALLEST_IMAGE}. Raise one of them."
+            )
+        require_positive(self, "num_transformer_layers", "num_attention_heads")
+        window = self.inference_unroll_length
+        if window is not None and not 1 <= window <= MAX_POSITIONS:
+            raise UserError(f"inference_unroll_length must be null or from 1 to {MAX_POSITIONS}.")
+        require_between(self, 0, 1, "eps_greedy")
+        require_choice("high_level_model", self.high_level_model, HIERARCHIES[:1])
+        require_choice("low_level_model", self.low_level_model, HIERARCHIES)
+        if self.disable_high_level_policy_gradients and self.disable_low_level_policy_gradients:
+            raise UserError(
+                "disable_high_level_policy_gradients and disable_low_level_policy_gradients "
+                "together leave nothing to train. Set at most one."
+            )
 
 
 @dataclass
@@ -111,31 +133,3 @@ class PretrainedConfig:
 @dataclass
 class HihackConfig(ScreenModelConfig, PretrainedConfig, CloningConfig):
     """hihack's models take all of its keys, since its files and command lines give them all."""
-
-
-def _check_screen(config: ScreenModelConfig) -> None:
-    if not config.add_image_observation:
-        raise UserError("add_image_observation must be true: every NetHack model reads the screen.")
-    require_positive(config, "pixel_size")
-    require_positive(config, "crop_dim", or_zero=True)
-    side = (config.crop_dim or 24) * config.pixel_size
-    if side < SMALLEST_IMAGE:
-        raise UserError(
-            f"crop_dim={config.crop_dim} and pixel_size={config.pixel_size} make an image {side} "
-            f"pixels high, but the screen encoder needs {SMALLEST_IMAGE}. Raise one of them."
-        )
-
-
-def _check_models(config: ScreenModelConfig) -> None:
-    require_positive(config, "num_transformer_layers", "num_attention_heads")
-    window = config.inference_unroll_length
-    if window is not None and not 1 <= window <= MAX_POSITIONS:
-        raise UserError(f"inference_unroll_length must be null or from 1 to {MAX_POSITIONS}.")
-    require_between(config, 0, 1, "eps_greedy")
-    require_choice("high_level_model", config.high_level_model, HIERARCHIES[:1])
-    require_choice("low_level_model", config.low_level_model, HIERARCHIES)
-    if config.disable_high_level_policy_gradients and config.disable_low_level_policy_gradients:
-        raise UserError(
-            "disable_high_level_policy_gradients and disable_low_level_policy_gradients together "
-            "leave nothing to train. Set at most one."
-        )

@@ -3,10 +3,10 @@
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium
+from gymnasium.envs.registration import load_env_creator
 
 from elasticrl import registry
 from elasticrl.envs.adapters import protocols
@@ -38,8 +38,7 @@ def wrapped(create_env: Callable[[], Any], wrappers: Sequence[Wrapper]) -> Any:
     env = create_env()
     for name, build, kwargs in wrappers:
         try:
-            tuples = as_tuples(partial(_parameters, build), kwargs)
-            env = build(env, **kwargs | tuples)
+            env = build(env, **kwargs | as_tuples(build, kwargs))
         except Exception as error:
             protocols.close(env)
             raise UserError(
@@ -50,16 +49,15 @@ def wrapped(create_env: Callable[[], Any], wrappers: Sequence[Wrapper]) -> Any:
     return env
 
 
-def _parameters(build: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(build).parameters
+def signature_of(creator: Any) -> Mapping[str, inspect.Parameter]:
+    creator = load_env_creator(creator) if isinstance(creator, str) else creator
+    return inspect.signature(creator).parameters
 
 
-def as_tuples(
-    parameters: Callable[[], Mapping[str, inspect.Parameter]], kwargs: dict[str, Any]
-) -> dict[str, tuple]:
+def as_tuples(creator: Any, kwargs: dict[str, Any]) -> dict[str, tuple]:
     """Those of `kwargs` that are declared as tuples, since settings have only lists."""
     lists = [key for key, value in kwargs.items() if isinstance(value, list)]
-    declared = parameters() if lists else {}
+    declared = signature_of(creator) if lists else {}
     wanted = {key: str(declared[key].annotation).lower() for key in lists if key in declared}
     tuples = (key for key, kinds in wanted.items() if "tuple" in kinds and "list" not in kinds)
     return {key: tuple(kwargs[key]) for key in tuples}

@@ -8,7 +8,7 @@ from elasticrl.envs.adapters.protocols import Single
 from elasticrl.envs.adapters.teams import Team
 from elasticrl.envs.adapters.vectors import Vector
 from elasticrl.envs.pool.buffers import Buffers
-from elasticrl.envs.pool.builder import CURSOR_SIZE, EnvBuilder, Recipe, cannot_build, summary
+from elasticrl.envs.pool.builder import EnvBuilder, Recipe, cannot_build, summary
 from elasticrl.envs.pool.driver import Driver
 from elasticrl.envs.pool.memory import MemoryForecast
 from elasticrl.envs.pool.plain_driver import PlainDriver
@@ -32,15 +32,14 @@ class Host:
         recipe: Recipe,
         units: Mapping[int, range],
         *,
+        cursor: memoryview,
         generation: int = 0,
-        cursor: memoryview | None = None,
         shared_file: int | None = None,
     ) -> None:
         """Build and reset the environments of `units`. Raises RunError if that fails."""
         self.drivers: dict[int, Driver] = {}
         self._recipe = recipe
         self._shared_file = shared_file
-        cursor = cursor or memoryview(bytearray(CURSOR_SIZE)).cast("q")
         self._builder = EnvBuilder(recipe, generation, cursor)
         self._forecast: MemoryForecast | None = None
         try:

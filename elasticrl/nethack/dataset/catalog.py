@@ -22,7 +22,6 @@ class Game:
     file: File
     #: One for each key.
     frames: int
-    scored: bool
     #: Frames by stored label; empty for a game without labels.
     strategies: dict[int, int]
     #: Where the index keeps each frame's label.
@@ -87,7 +86,6 @@ class Catalog:
             root=self.root,
             file=file,
             frames=facts["frames"],
-            scored=facts["scored"],
             strategies={int(label): count for label, count in facts["strategies"].items()},
             labels=entry.blob,
             character=outcome["character"] or facts["character"],

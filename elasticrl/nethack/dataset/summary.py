@@ -9,7 +9,7 @@ from elasticrl.nethack.dataset.catalog import Catalog, Game
 from elasticrl.nethack.dataset.folder import ttyrec_version
 
 
-def summarize(path: Path, index_location: Path | None = None, threads: int = 1) -> dict[str, Any]:
+def summarize(path: Path, index_location: Path | None, threads: int) -> dict[str, Any]:
     """Every game and every problem under `path`, with totals. Fit for JSON."""
     catalog = Catalog(path, index_location, threads)
     games = catalog.games(catalog.ttyrecs)

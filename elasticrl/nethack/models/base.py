@@ -98,7 +98,8 @@ class EncodingModel(NetHackModel):
 
     def run(self, inputs: Tensors, state: State, path: PlainPath) -> tuple[Tensors, State]:
         hidden, state = self.trunk(inputs, state, path)
-        return heads.flat_outputs(self.policy, self.baseline, hidden, path), state
+        logits = path.mlp(self.policy, hidden)
+        return {"policy_logits": logits, "baseline": self.baseline(hidden).squeeze(-1)}, state
 
     def add_encoders(self, suffix: str = "") -> None:
         top, bottom = TopLineEncoder(one_hot=self.plain), BottomLinesEncoder()

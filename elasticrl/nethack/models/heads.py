@@ -15,12 +15,6 @@ def mlp(*widths: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
-def flat_outputs(
-    policy: nn.Module, baseline: nn.Module, hidden: Tensor, path: PlainPath
-) -> Tensors:
-    return {"policy_logits": path.mlp(policy, hidden), "baseline": baseline(hidden).squeeze(-1)}
-
-
 def strategy_policies(width: int, strategies: int, actions: int) -> nn.ModuleList:
     """An action head for each strategy."""
     return nn.ModuleList(mlp(width, 256, actions) for _ in range(strategies))
