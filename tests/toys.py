@@ -159,7 +159,7 @@ class Uneven(Toy):
 
 
 class Assorted(Toy):
-    """Has the spaces that the first release's `model=auto` read in another way."""
+    """Has the spaces that `auto_version` 1 read in another way."""
 
     observation_space = spaces.Dict(
         dials=spaces.MultiDiscrete([3, 4]),

@@ -12,7 +12,6 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
-from gymnasium.spaces import Dict, Space
 
 from elasticrl.envs.adapters import protocols
 from elasticrl.envs.adapters.wrappers import as_tuples, signature_of
@@ -42,15 +41,10 @@ def gymnasium_factory(config: EnvConfig) -> Callable[..., Any]:
     return partial(make, module, spec, dict(config.kwargs))
 
 
-def describe(create_env: Callable[..., Any], vectorized: bool = False) -> tuple[Dict, Space]:
-    """The observation and action spaces that a pool would have, from one environment built here."""
-    spaces = probe(create_env, vectorized)
-    assert spaces.action is not None
-    return spaces.observation, spaces.action
-
-
-def probe(create_env: Callable[..., Any], vectorized: bool, keys: Sequence[str] = ()) -> Spaces:
-    """As `describe`, with only `keys`, if any are given. An action mask is always kept."""
+def probe(
+    create_env: Callable[..., Any], vectorized: bool = False, keys: Sequence[str] = ()
+) -> Spaces:
+    """A pool's spaces, from one environment built here. `keys` keep only those, and the mask."""
     recipe = Recipe(create_env, num_envs=1, vectorized=vectorized, wants_mask=True)
     try:
         env = EnvBuilder(recipe, 0, memoryview(bytearray(CURSOR_SIZE)).cast("q")).single(0)

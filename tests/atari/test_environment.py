@@ -8,7 +8,7 @@ from gymnasium import spaces
 from elasticrl.atari.environment import atari_factory
 from elasticrl.envs import EnvPool
 from elasticrl.envs.config import EnvConfig
-from elasticrl.envs.factory import describe
+from elasticrl.envs.factory import probe
 from elasticrl.errors import UserError
 
 ale_py = pytest.importorskip("ale_py")
@@ -64,7 +64,7 @@ def test_a_game_of_three_lives_and_its_raw_score(protocol, actions, episodes):
 )
 def test_bad_settings_are_named(name, kwargs, message):
     with pytest.raises(UserError, match=message):
-        describe(atari_factory(EnvConfig(name, kwargs)), vectorized=True)
+        probe(atari_factory(EnvConfig(name, kwargs)), vectorized=True)
 
 
 def test_the_missing_extra_is_named(monkeypatch):

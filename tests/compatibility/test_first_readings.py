@@ -1,4 +1,4 @@
-"""The first release's checkpoints keep the function that they were trained with."""
+"""Checkpoints with an earlier `auto_version` keep the function that they were trained with."""
 
 import shutil
 

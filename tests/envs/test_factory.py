@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from elasticrl.envs import EnvPool
 from elasticrl.envs.config import EnvConfig
-from elasticrl.envs.factory import describe, gymnasium_factory
+from elasticrl.envs.factory import gymnasium_factory, probe
 from elasticrl.errors import UserError
 from tests.envs import toys
 from tests.envs.helpers import rollout
@@ -41,7 +41,8 @@ def test_describe_gives_one_environments_spaces(name, vectorized):
     env = gymnasium.make(name)
     create_env = gymnasium_factory(EnvConfig(name, vectorized=vectorized))
     expected = spaces.Dict(state=env.observation_space), env.action_space
-    assert describe(create_env, vectorized) == expected
+    found = probe(create_env, vectorized)
+    assert (found.observation, found.action) == expected
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_describe_gives_one_environments_spaces(name, vectorized):
 )
 def test_bad_settings_get_one_line(config, message):
     with pytest.raises(UserError, match=message) as raised:
-        describe(gymnasium_factory(config), config.vectorized)
+        probe(gymnasium_factory(config), config.vectorized)
     assert "\n" not in str(raised.value)
 
 
@@ -76,7 +77,7 @@ def test_unsupported_spaces_are_refused_by_name_and_the_environment_closed(env, 
     closed = []
     env.close = lambda: closed.append(True)
     with pytest.raises(UserError, match=message):
-        describe(lambda: env)
+        probe(lambda: env)
     assert closed == [True]
 
 

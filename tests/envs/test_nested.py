@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from elasticrl.envs import EnvPool
-from elasticrl.envs.factory import describe
+from elasticrl.envs.factory import probe
 from elasticrl.envs.spaces.masks import flat_mask
 from elasticrl.envs.spaces.text import hashed_words
 from elasticrl.errors import UserError
@@ -167,7 +167,7 @@ def test_a_branch_can_be_chosen_and_an_unreadable_one_is_left_out_as_advised():
     space = spaces.Dict(net=graph, body=spaces.Tuple([spaces.Discrete(2)] * 2))
     env = toys.Fixed(space.sample(), space)
     with pytest.raises(UserError, match=r"'net' is a Graph.*observation_keys=\[body/0,body/1\]"):
-        describe(lambda: env)
+        probe(lambda: env)
     for keys in (["body/0", "body/1"], ["body"]):
         with EnvPool(lambda: env, 0, 1, 1, observation_keys=keys) as pool:
             assert list(pool.observation_space) == ["body/0", "body/1"]

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from elasticrl.envs import EnvPool
-from elasticrl.envs.factory import describe
+from elasticrl.envs.factory import probe
 from elasticrl.errors import UserError
 from tests.puzzles import Relay
 
@@ -97,7 +97,7 @@ class InTurns(Relay):
 )
 def test_a_game_that_one_policy_cannot_play_is_refused(game, message):
     with pytest.raises(UserError, match=message):
-        describe(game)
+        probe(game)
 
 
 def test_a_reward_for_an_agent_that_did_not_act_is_reported(caplog):

@@ -7,12 +7,17 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from elasticrl import registry
 from elasticrl.nethack.config import GameConfig
 from elasticrl.nethack.environment import nethack_factory
 from elasticrl.nethack.model_config import HihackConfig
-from elasticrl.nethack.models import MODELS
 
 KEYS = ("tty_chars", "tty_colors", "tty_cursor")
+MODELS = {
+    point.name: point.load()
+    for point in registry.built_in("models")
+    if ".nethack." in point.module and point.name != "Symbolic"
+}
 OBSERVATIONS = spaces.Dict({key: spaces.Box(0, 255, (1,), np.uint8) for key in KEYS})
 
 

@@ -8,8 +8,7 @@ from torch.testing import assert_close
 
 from elasticrl.models.fast import dense, native
 from elasticrl.models.fast.paths import FastPath
-from elasticrl.nethack.models import MODELS
-from tests.nethack.play import build, frames, in_chunks
+from tests.nethack.play import MODELS, build, frames, in_chunks
 
 
 def outputs_and_gradients(model, inputs):

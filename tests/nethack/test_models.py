@@ -4,9 +4,8 @@ from gymnasium import spaces
 from torch.testing import assert_close
 
 from elasticrl.errors import UserError
-from elasticrl.nethack.models import MODELS
 from elasticrl.nethack.models.hihack import infer_flags
-from tests.nethack.play import Settings, build, frames, in_chunks
+from tests.nethack.play import MODELS, Settings, build, frames, in_chunks
 
 CLEAVED, ATTENDING = "CleavedHierarchicalPolicy", "HierarchicalTransformerLSTM"
 VARIANTS = [(name, {}) for name in MODELS] + [(CLEAVED, {"low_level_model": ATTENDING})]

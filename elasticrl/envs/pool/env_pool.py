@@ -22,8 +22,6 @@ from elasticrl.envs.pool.report import Ledger, StepReport
 from elasticrl.envs.spaces.masks import MASK_KEY
 from elasticrl.errors import RunError, UserError
 
-__all__ = ["EnvPool", "StepFuture", "StepResult"]
-
 #: No environment's rows in the buffers are smaller.
 _MIN_BYTES_PER_ENV = 40
 

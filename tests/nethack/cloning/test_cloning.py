@@ -11,11 +11,11 @@ import yaml
 from elasticrl.config import load_config
 from elasticrl.errors import UserError
 from elasticrl.nethack.cloning import losses
-from elasticrl.nethack.models import MODELS
 from elasticrl.run.folder import read_checkpoint
 from elasticrl.saved import load_agent
 from elasticrl.training.assembly import assemble
 from tests.integration.lab import assert_agreement
+from tests.nethack.play import MODELS
 from tests.shared_data import reference, shared_path
 
 TINY = (
