@@ -1,5 +1,4 @@
 # APPO on the NetHack Challenge with CDGPT5. Every value is the schema's default: see them all with
 #   python -m elasticrl.experiment --cfg
-model: CDGPT5
 env:
   name: challenge

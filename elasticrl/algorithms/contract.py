@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from elasticrl.algorithms.memory import EnvIndex
-from elasticrl.algorithms.optimizers.plain import PlainOptimizer
+from elasticrl.algorithms.optimizers.plain import PlainOptimizers
 from elasticrl.envs import StepResult
 from elasticrl.models.contract import State, Tensors
 from elasticrl.models.runner import Runner
@@ -90,8 +90,8 @@ class Algorithm(ABC):
     #: What `model=auto` builds for this algorithm, if not the usual model.
     auto_model: type[nn.Module] | None = None
 
-    #: What `apply` and the state dict use, unless they are overridden: any of torch's, or what
-    #: `build_optimizer(modules, config)` gives, which follows all the optimizer's settings.
+    #: What `apply`, `replicated_tensors` and the state dict use: what `build_optimizer` gives; or
+    #: else one of torch's, and then every other that is an attribute too.
     optimizer: Any
 
     @abstractmethod
@@ -151,9 +151,12 @@ class Algorithm(ABC):
 
 
 def managed(algorithm: Algorithm) -> Any:
-    """Its optimizer, with the methods of a `ClippedOptimizer`; None if it has none."""
-    if not isinstance(optimizer := getattr(algorithm, "optimizer", None), Optimizer):
-        return optimizer
-    if getattr(vars(algorithm).get("_plain_optimizer"), "optimizer", None) is not optimizer:
-        vars(algorithm)["_plain_optimizer"] = PlainOptimizer(optimizer)
-    return vars(algorithm)["_plain_optimizer"]
+    """What has the methods of a `ClippedOptimizer`, for its `optimizer` or its torch optimizers."""
+    own = getattr(algorithm, "optimizer", None)
+    if own is not None and not isinstance(own, Optimizer):
+        return own
+    attributes = {"optimizer": own} | vars(algorithm)
+    found = {name: each for name, each in attributes.items() if isinstance(each, Optimizer)}
+    if getattr(attributes.get("_plain_optimizers"), "by_name", {}) != found:
+        vars(algorithm)["_plain_optimizers"] = PlainOptimizers(found)
+    return vars(algorithm).get("_plain_optimizers")

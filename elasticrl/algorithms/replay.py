@@ -19,9 +19,9 @@ class Sample(NamedTuple):
 
     #: What the model was shown, for `runner.forward(inputs, ())`.
     inputs: Tensors
-    #: The action that was then taken.
+    #: The action that was then drawn, in the environment's units and before any clipping.
     action: Tensor
-    #: The discounted sum of the rewards from `inputs` to `next_inputs`.
+    #: The discounted sum of the environment's unscaled rewards, from `inputs` to `next_inputs`.
     reward: Tensor
     #: The weight of the value of `next_inputs`: 0 after a terminal state, but not at a time limit.
     discount: Tensor
@@ -31,6 +31,8 @@ class Sample(NamedTuple):
 
 class Replay:
     """This peer's latest frames, each stored once. It is in memory, and begins empty on a resume.
+
+    Its `len` is the number of transitions that it holds.
 
     Args:
         parts: the algorithm's.
@@ -57,7 +59,7 @@ class Replay:
         return self._ring.num_transitions
 
     def seed(self, seed: list[int]) -> None:
-        """Draw from the stream of this `seed`, which `Algorithm.start` is given."""
+        """So that a run repeats, give it the `seed` that `Algorithm.start` gets."""
         self._random = np.random.default_rng(seed)
 
     def add(self, frame: Frame) -> int:
@@ -73,7 +75,8 @@ class Replay:
         numbers = ring.draw(count, 1, self._random)
         drawn = ring.transitions(numbers, history, nstep, discounting)
         if MASK_KEY in history:  # a terminal state has no legal action, and 0 x -inf is no 0
-            drawn.next_window[MASK_KEY][drawn.discount == 0] = 1
+            masks = drawn.next_window[MASK_KEY]
+            masks[~masks.reshape(count, -1).any(1)] = 1
         rest = upload_all({n: each[None] for n, each in enumerate(drawn[1:4])}, self._device)
         now = self._inputs(drawn.window, ring.are_first(numbers))
         later = self._inputs(drawn.next_window)

@@ -11,6 +11,7 @@ from elasticrl import registry
 from elasticrl.config.composing import compose, with_names
 from elasticrl.config.limits import check_values
 from elasticrl.config.overrides import is_for_hydra, key_of, parse_value
+from elasticrl.config.references import resolved_where_possible
 from elasticrl.config.schema import Components, Config
 from elasticrl.config.values import (
     alternatives,
@@ -56,9 +57,12 @@ def fill(
     overrides: Sequence[str],
     changes: Mapping[str, Any],
     given: Components = MappingProxyType({}),
-    unimported: Collection[str] = (),
+    unimported: Collection[str] | None = None,
 ) -> Filled:
-    """`given` are objects for some components. What the keys in `unimported` name is not loaded."""
+    """`given` are objects for some components.
+
+    Stored settings come with `unimported`: the keys whose components are not to be loaded.
+    """
     for part in (written, changes):
         check_values("The config", dict(part))
     changes, objects = with_names(changes)
@@ -68,9 +72,14 @@ def fill(
     keys = naming_keys()
     naming = [each for each in overrides if key_of(each) in keys]
     names = _merged(_overridden(dict(written), naming, Config), changed)
-    if is_env_in_doubt := {"env.name", "tasks"} & {*unimported}:
+    if unimported is None and "${" in repr([names.get(key) for key in keys]):
+        every = _merged(
+            _overridden(_merged(Config().to_flags(), written), overrides, Config), changed
+        )
+        names |= resolved_where_possible(settled(every, Config), keys & {*names})
+    if is_env_in_doubt := {"env.name", "tasks"} & {*(unimported or ())}:
         names = names | {"env": {"name": None}, "tasks": None}
-    names |= dict.fromkeys(unimported)
+    names |= dict.fromkeys(unimported or ())
     schema, default_model, failures = compose(names, {**given, **objects})
 
     values = _merged(schema(model=default_model).to_flags(), written)
@@ -79,9 +88,17 @@ def fill(
         values["env_source"] = registry.source_digest(env)
     values = settled(values, schema, (lambda _: {}) if is_env_in_doubt else partial(_takes, schema))
     if isinstance(schedules := values["schedules"] or {}, dict):  # null takes a schedule off
-        values["schedules"] = {key: each for key, each in schedules.items() if each is not None}
-    typed = [key.partition(".")[0] for key in map(key_of, overrides) if not is_for_hydra(key)]
-    return Filled(schema, values, [*typed, *changed], failures)
+        kept = (key for key in schedules if key in schema.__dataclass_fields__)
+        values["schedules"] = {key: schedules[key] for key in kept if schedules[key] is not None}
+    typed = _merged(_overridden({}, overrides, schema), changed)
+    excuses = [each for each in overrides if each.startswith("~")]
+    return Filled(schema, values, [*typed, *scheduled_in(typed), *excuses], failures)
+
+
+def scheduled_in(values: Mapping[str, Any]) -> list[str]:
+    """To give a key a schedule is to give that key."""
+    schedules = values.get("schedules")
+    return [key for key in schedules if schedules[key]] if isinstance(schedules, dict) else []
 
 
 def fit_arguments(config: Config, variables: Collection[Place]) -> None:

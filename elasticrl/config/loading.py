@@ -57,7 +57,7 @@ def load_config(
     config = filled.build(resolved(values))
     fit_arguments(config, variables := from_variables(values))
     unread = unread_keys(config, filled, written)
-    config = config.extended(unread=unread, typed_keys=filled.given)
+    config = config.extended(unread=unread, typed_keys=[*filled.given, *written.own_keys])
     if not among_others:
         require_read(unread)
     if checked:

@@ -1,5 +1,6 @@
 """`${key}` and `${oc.env:NAME}`. What comes from the environment is stored as it was written."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Collection, Mapping
@@ -27,6 +28,17 @@ def resolved(values: Mapping[str, Any]) -> dict[str, Any]:
             f"Cannot work out {error.full_key}: {cause}. For a literal '${{', write '\\${{'."
         ) from error
     return dict(result)
+
+
+def resolved_where_possible(values: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """Those of `keys` that can be worked out. `resolved` will say what is wrong with the others."""
+    check_values("The config, with its ${references},", dict(values), follow_references=True)
+    found = {}
+    for key in keys:
+        with contextlib.suppress(OmegaConfBaseException):
+            value = _resolved_at(values, ("env", "name") if key == "env" else (key,))
+            found[key] = {"name": value} if key == "env" else value
+    return found
 
 
 def from_variables(values: Mapping[str, Any]) -> dict[Place, str]:

@@ -82,7 +82,7 @@ class Config(
     usual_roles: ClassVar[Mapping[type, Role]] = MappingProxyType({})
     references: ClassVar[Mapping[Place, Reference]] = MappingProxyType({})
     doubts: ClassVar[Doubts] = Doubts()
-    #: The keys on its command line, or from Python.
+    #: The keys that the user has given, and no shipped recipe.
     typed_keys: ClassVar[Collection[str]] = ()
     #: Of one job among several: the keys that it was given and does not read, with their refusals.
     unread: ClassVar[Mapping[str, str]] = MappingProxyType({})

@@ -92,7 +92,8 @@ def with_model_of(source: Config, config: Config) -> Config:
     """For a warm start, whose checkpoint says how the model is built."""
     source.require_trust("model")
     values = dataclasses.asdict(config) | source.model_settings()
-    return referring(from_flags(values, given=config.given), config.references)
+    taken = from_flags(values, given=config.given).extended(typed_keys=config.typed_keys)
+    return referring(taken, config.references)
 
 
 def lease_folder(config: Config, *, is_resumed: bool = False) -> Tenancy:

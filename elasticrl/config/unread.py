@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from elasticrl import registry
 from elasticrl.config.composing import readers
-from elasticrl.config.filling import Filled, fill
+from elasticrl.config.filling import Filled, fill, scheduled_in
 from elasticrl.config.schema import Config
 from elasticrl.config.values import unknown_key
 from elasticrl.config.yaml_files import Written
@@ -22,11 +22,14 @@ def unread_keys(config: Config, filled: Filled, file: Written | None = None) -> 
         *config.ask_each("tolerated_keys"),
         *registry.switches(),
     }
-    excused = {key for key in {*filled.values} - accepted if f"~{key}" in filled.given}
+    own = (
+        [*file.own_keys, *scheduled_in({k: file.values[k] for k in file.own_keys})] if file else []
+    )
+    excused = {key for key in {*filled.given, *own} - accepted if f"~{key}" in filled.given}
     accepted |= {*excused, *(f"~{key}" for key in excused)}
     keys = [key for key in filled.given if key not in accepted]
     known = functools.cache(readers)
-    if file and (own := [key for key in file.own_keys if key not in accepted]):
+    if file and (own := [key for key in own if key not in accepted]):
         # The command line has replaced a component that the file's keys are for.
         alone = fill(file.values, (), {}).schema
         named = {key: file.values[key] for key in ("algorithm", "optimizer") if key in file.values}

@@ -61,6 +61,11 @@ class GameConfig:
         """Whether anything needs a memory of what the player has seen."""
         return self.compact_observations or self.action_masks or bool(self.reward_explore)
 
+    def keys_not_read(self) -> list[tuple[str, str]]:
+        """Where only a model has brought these keys in. `Symbolic` reads two of them itself."""
+        keys = {*GameConfig.__dataclass_fields__} - {"compact_observations", "repaired_actions"}
+        return [] if isinstance(self, NetHackConfig) else [(key, "NetHack's tasks") for key in keys]
+
     def check(self) -> None:
         require_choice("fn_penalty_step", self.fn_penalty_step, PENALTY_MODES)
         require_choice("state_counter", self.state_counter, ("none",))

@@ -1,6 +1,7 @@
 """Builds a peer's model and algorithm from its config, and from what the run has saved."""
 
 import dataclasses
+import inspect
 import logging
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from gymnasium import spaces
 from elasticrl import registry
 from elasticrl.algorithms.addons import Addon, Addons
 from elasticrl.algorithms.contract import Algorithm, Parts, managed
-from elasticrl.algorithms.optimizers.plain import PlainOptimizer
+from elasticrl.algorithms.optimizers.plain import PlainOptimizers
 from elasticrl.catalog import Task, build_model, family_of, find_task
 from elasticrl.config import Config
 from elasticrl.config.schedules import Schedules
@@ -173,14 +174,22 @@ def _algorithm(config: Config, parts: Parts) -> Algorithm:
             f"algorithm={name} takes no add-ons, and would pass over "
             f"{', '.join(parts.addons.named)}. Turn that off, or derive it from Impala or Ppo."
         )
-    if isinstance(optimizer := managed(algorithm), PlainOptimizer):
-        optimizer.config = config
-        for key in {*optimizer.keys_passed_over()} & {*config.typed_keys}:
-            raise UserError(
-                f"Nothing in this run reads {key}: algorithm={name} builds its own optimizer, "
-                "without that value. Leave it out, or have it call build_optimizer."
-            )
+    if isinstance(optimizers := managed(algorithm), PlainOptimizers):
+        optimizers.config = config
+        for key in {*optimizers.keys_passed_over()} & {*config.typed_keys}:
+            if not _mentions(type(algorithm), key, after_building=key in config.schedules):
+                raise UserError(
+                    f"Nothing in this run reads {key}: algorithm={name} builds its own optimizer, "
+                    "which does not follow it. Leave it out, or have it call build_optimizer."
+                )
     return algorithm
+
+
+def _mentions(algorithm: type, key: str, *, after_building: bool) -> bool:
+    """It may read a key and change it. `optimizer` is also the name of its own attribute."""
+    methods = inspect.getmembers(algorithm, inspect.isfunction)
+    codes = (each.__code__ for name, each in methods if not after_building or name != "__init__")
+    return key != "optimizer" and any(key in code.co_names for code in codes)
 
 
 def _built(config: Config, kind: str, name: str, base: type, *arguments: Any) -> Any:

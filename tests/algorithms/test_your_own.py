@@ -16,6 +16,7 @@ from elasticrl.run.folder import read_checkpoint
 from elasticrl.saved import load_agent
 from examples import dqn, extensions
 from tests.integration.lab import ROOT, assert_agreement
+from tests.toys import Counter
 
 
 class Plainly(extensions.Reinforce):
@@ -29,6 +30,24 @@ class Halving(Plainly):
     def apply(self, trained_steps, committed):
         self.optimizer.param_groups[0]["lr"] /= 2
         return super().apply(trained_steps, committed)
+
+
+class Twofold(extensions.Reinforce):
+    def __init__(self, parts, config):
+        super().__init__(parts, config)
+        first, *others = parts.runner.model.parameters()
+        del self.optimizer
+        self.one = torch.optim.Adam([first], config.adam_learning_rate / 2)
+        self.other = torch.optim.RMSprop(others)
+
+
+def test_several_are_all_stepped_and_saved(solo):
+    for steps in (64, 128):
+        elasticrl.train(
+            "debug", algorithm=Twofold, savedir="run", total_steps=steps, adam_learning_rate=0.1
+        )
+    saved = read_checkpoint("run")["learner_state"]["optimizer"]
+    assert saved["state"][0]["step"] == saved["others"]["other"]["state"][0]["step"] == 4
 
 
 def test_a_torch_optimizer_takes_the_steps_that_ours_does(solo):
@@ -51,10 +70,16 @@ def test_it_resumes_with_its_moments_and_its_rate_unless_that_is_changed(solo):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"optimizer": "rmsprop"}, {"weight_decay": 0.1}, {"anneal_learning_rate": True}]
+    "setting",
+    [
+        {"optimizer": "rmsprop"},
+        {"weight_decay": 0.1},
+        {"anneal_learning_rate": True},
+        {"schedules": {"adam_learning_rate": [[0, 1e-3], [9, 0]]}},
+    ],
 )
 def test_a_setting_that_it_lacks_is_refused(solo, setting):
-    with pytest.raises(UserError, match=f"Nothing in this run reads {next(iter(setting))}"):
+    with pytest.raises(UserError, match=r"Nothing in this run reads .* builds its own optimizer"):
         elasticrl.train("debug", algorithm=Plainly, **setting)
 
 
@@ -75,7 +100,7 @@ def test_the_replay_gives_what_happened(solo, limit, last):
         def close(self):
             drawn.extend(self.replay.sample(500, 0.5, nstep) for nstep in (1, 2))
 
-    env = {"name": "tests.toys:Counter-v0", "max_episode_steps": limit}
+    env = {"name": Turnstile, "max_episode_steps": limit}
     elasticrl.train("debug", env=env, algorithm=Looking, total_steps=320)
     one, two = drawn
     (t, age), end = one.inputs["state"][0].T, (limit or 5) - 1
@@ -88,9 +113,21 @@ def test_the_replay_gives_what_happened(solo, limit, last):
         == one.reward[one.discount > 0].tolist()
     )
     assert one.action.tolist() == one.next_inputs["prev_action"].tolist()
+    masks = one.next_inputs["action_mask"][0].tolist()
+    assert masks == [[1, 1] if each == 4 else [each % 2, 1 - each % 2] for each in t.tolist()]
     whole = two.discount == 0.25
     age = two.inputs["state"][whole, 1]
     assert len(age) > 100 and two.reward[whole].tolist() == (age + 1 + 0.5 * (age + 2)).tolist()
+
+
+class Turnstile(Counter):
+    """Only the action `t % 2` is legal, as its info says."""
+
+    def reset(self, **options):
+        return super().reset(**options)[0], self.info()
+
+    def info(self):
+        return {"action_mask": np.eye(2, dtype=np.int8)[self.t % 2]}
 
 
 class Stubborn(elasticrl.Distribution):

@@ -37,6 +37,7 @@ class Stepping(Impala):
         ("drq_pendulum", "unroll_length=4", "algorithm=appo"),
         ("nethack_small", "crop_dim=18", "model=CDGPT5"),
         ("nethack", "hidden_size=8", "model=auto"),
+        ("debug", "model=CDGPT5 reward_depth=1", "NetHack's tasks"),
     ],
 )
 def test_a_key_that_nothing_reads_says_what_would(recipe, given, reader):
@@ -91,6 +92,20 @@ def test_hihacks_command_lines_may_give_any_of_its_keys():
 def test_the_environment_gives_the_default_model():
     models = [load_config(None, None, [f"env.name={n}"]).model for n in ("score", "CartPole-v1")]
     assert models == ["CDGPT5", "auto"]
+    assert load_config(overrides=["env.name=CartPole-v1"]).model == "auto"  # as peers are told
+
+
+def test_a_component_may_be_named_by_a_reference(monkeypatch):
+    monkeypatch.setenv("WHICH", "ppo")
+    assert load("algorithm=${oc.env:WHICH}", "ppo_clip=0.5").ppo_clip == 0.5
+    assert load_config(None, None, ["env.name=${group}", "group=score"]).model == "CDGPT5"
+
+
+def test_a_schedule_counts_as_its_key():
+    schedule = "schedules.ppo_clip=[[0,0.2],[9,0.1]]"
+    with pytest.raises(UserError, match="Nothing in this run reads ppo_clip"):
+        load(schedule)
+    assert load(schedule, "~ppo_clip").schedules == {}
 
 
 def test_in_a_grid_it_is_enough_that_one_job_reads_it(solo, capsys):

@@ -69,16 +69,17 @@ class InfoMasks:
 
     def __init__(self, actions: Space | None, first_info: Mapping) -> None:
         self._actions = actions
-        self._any = flat_mask(first_info[MASK_KEY], actions)
+        self._any = np.ones_like(flat_mask(first_info[MASK_KEY], actions))
 
     def space(self, declared: Any) -> dict[str, Any]:
         return {**keyed(declared), MASK_KEY: HiddenMask(0, 1, self._any.shape)}
 
     def add(self, observation: Any, info: Any, is_last: bool = False) -> dict[str, Any]:
-        """No action follows a last observation, so it needs no mask of its own."""
+        """No action follows a last observation, so it needs no mask. A replay uses one it has."""
         if not (is_last or has_mask(info)):
             raise ValueError(
                 f"the first info had an '{MASK_KEY}', so each that is acted on needs one"
             )
-        mask = self._any if is_last else flat_mask(info[MASK_KEY], self._actions)
+        mask = flat_mask(info[MASK_KEY], self._actions) if has_mask(info) else self._any
+        mask = self._any if is_last and mask.shape != self._any.shape else mask
         return {**keyed(observation), MASK_KEY: mask}
