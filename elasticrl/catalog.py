@@ -1,19 +1,22 @@
 """Builds the environment and the model that a config names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import gymnasium
 from gymnasium import spaces
 from torch import nn
 
 from elasticrl import registry
 from elasticrl.config import Config
+from elasticrl.envs.adapters.scoring import counting_own_reward
 from elasticrl.envs.adapters.task_list import TaskList
 from elasticrl.envs.adapters.vectors import OneSlot
 from elasticrl.envs.adapters.wrappers import Wrapper, find_wrapper, wrapped
 from elasticrl.envs.config import listed_tasks
-from elasticrl.envs.factory import find_spec, probe
+from elasticrl.envs.factory import find_spec, probe, registering
 from elasticrl.envs.family import Callables, Family, GymnasiumIds
 from elasticrl.envs.spaces.masks import observed
 from elasticrl.envs.spaces.observations import Leaf
@@ -32,6 +35,8 @@ class Task(NamedTuple):
     leaves: tuple[Leaf, ...] = ()
     #: The rows that one game of several agents takes; 0 for an ordinary environment.
     agents: int = 0
+    #: What its Gymnasium ids stand for in this process.
+    specs: Mapping[str, Any] = MappingProxyType({})
 
 
 def find_task(config: Config) -> Task:
@@ -42,12 +47,18 @@ def find_task(config: Config) -> Task:
     if config.env.vectorized and not (family.vectorized or isinstance(family, GymnasiumIds)):
         raise UserError(f"{config.env.name} has no vector version: set env.vectorized=false.")
     create_env, vectorized = family.factory(), family.vectorized
+    if isinstance(family, Callables) and not vectorized:
+        create_env = partial(counting_own_reward, create_env)
     if config.env.wrappers:
         create_one = (lambda create=create_env: OneSlot(create(1))) if vectorized else create_env
         create_env, vectorized = with_wrappers(config, create_one), False
     found = probe(create_env, vectorized, config.env.observation_keys)
     assert found.action is not None
-    return Task(create_env, vectorized, found.observation, found.action, found.leaves, found.agents)
+    specs = {name: gymnasium.registry[name] for name in found.ids if name in gymnasium.registry}
+    if specs and isinstance(family, Callables):
+        create_env = partial(registering, specs, create_env)
+    both_spaces = found.observation, found.action
+    return Task(create_env, vectorized, *both_spaces, found.leaves, found.agents, specs)
 
 
 def with_wrappers(config: Config, create_env: Callable[[], Any]) -> Callable[[], Any]:
@@ -123,7 +134,9 @@ def _task_list(config: Config) -> Task:
             )
     factories = {label: task.create_env for label, task in tasks.items()}
     both_spaces = first.observations, first.actions
-    return first._replace(create_env=partial(TaskList, factories, both_spaces, config.rotate_tasks))
+    create_env = partial(TaskList, factories, both_spaces, config.rotate_tasks)
+    specs = {name: spec for task in tasks.values() for name, spec in task.specs.items()}
+    return first._replace(create_env=create_env, specs=specs)
 
 
 def _is_gymnasium_id(name: str) -> bool:

@@ -31,7 +31,7 @@ from elasticrl.reporting.sinks.watchers import Callback, ProgressBar
 from elasticrl.run.evaluations import read_evaluations
 from elasticrl.run.folder import newest_header, read_checkpoint, saved_identity
 from elasticrl.run.format import Checkpoint, contents
-from elasticrl.saved import Agent, PathLike, configured_agent
+from elasticrl.saved import Agent, PathLike, configured_agent, has_seen_an_end, with_masks
 from elasticrl.signals import StopRequest, stop_request
 from elasticrl.training.assembly import Assembly
 from elasticrl.training.launch import run_peer
@@ -51,10 +51,10 @@ class Run:
         """The policy with its environment: `agent.evaluate(100)`, `agent.player()`."""
         return configured_agent(self.config, read_checkpoint(self.savedir), self.savedir)
 
-    @property
+    @functools.cached_property
     def model(self) -> Model:
         """On the CPU, in evaluation mode."""
-        return self.agent.model
+        return with_masks(self.agent)
 
     @functools.cached_property
     def metrics(self) -> list[Row]:
@@ -159,7 +159,9 @@ def train(
     config, task, replica = assemblies[-1]
     config = config.changed(seed=replica.identity.seed)
     run = Run(as_path(config.savedir), config)
-    run.agent = Agent(config, task, replica.runner.model.cpu().eval())
+    run.agent = Agent(
+        config, task, replica.runner.model.cpu().eval(), has_seen_an_end(replica.statistics)
+    )
     return run
 
 

@@ -1,6 +1,8 @@
 """Trained agents, brought back from their checkpoints."""
 
 import dataclasses
+import logging
+import math
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,22 +10,29 @@ from typing import Any
 
 import torch
 
+from elasticrl import registry
 from elasticrl.catalog import Task, build_model, family_of, find_task
 from elasticrl.config import Config
 from elasticrl.config.references import read_again
 from elasticrl.config.stored import config_of
 from elasticrl.envs import EnvPool
-from elasticrl.envs.adapters.retiring import Retiring
+from elasticrl.envs.adapters.retiring import CUT, Retiring
+from elasticrl.envs.spaces.masks import MASK_KEY
 from elasticrl.errors import UserError
 from elasticrl.evaluation.episodes import Played, play_episodes
 from elasticrl.hardware.machine import available_cores
 from elasticrl.models.contract import Model
+from elasticrl.models.distributions import Distribution
 from elasticrl.models.runner import Runner
 from elasticrl.models.uniform import Uniform
 from elasticrl.playing import Player
 from elasticrl.run.folder import read_checkpoint
 from elasticrl.run.format import Checkpoint, misfit
+from elasticrl.stats import Statistics
 
+log = logging.getLogger(__name__)
+
+LONGEST_EPISODE, LONGEST_ENDLESS_EPISODE = 200_000, 10_000
 MOST_ENVIRONMENTS = 32
 PathLike = str | os.PathLike[str]
 
@@ -38,6 +47,9 @@ class Agent:
     task: Task
     #: In evaluation mode.
     model: Model
+    #: False if no episode ended in training. With no time limit, episodes are then cut at 10,000
+    #: steps, and otherwise at 200,000.
+    has_seen_an_end: bool = True
 
     def runner(self, device: torch.device) -> Runner:
         """The model with its action distribution and masks. This moves the model to `device`."""
@@ -92,12 +104,14 @@ class Agent:
             episodes, device, seed, greedy, on_episode: as in `evaluate`.
         """
         runner = self.runner(torch.device(device))
-        games, agents = min(episodes, MOST_ENVIRONMENTS), self.task.agents
+        agents = self.task.agents
+        # No more than the run had at once: each may hold a port, a licence or much memory.
+        games = min(episodes, MOST_ENVIRONMENTS, max(1, self.config.num_envs // (agents or 1)))
         workers = min(games, available_cores()) if self.config.num_actor_cpus else 0
         create_env, vectorized = self.whole_games(), self.task.vectorized
         can_retire = not (vectorized or agents)
         with EnvPool(
-            partial(Retiring, create_env) if can_retire else create_env,
+            partial(Retiring, create_env, self._longest_episode()) if can_retire else create_env,
             min(workers, 1) if vectorized else workers,
             games * (agents or 1),
             1,
@@ -113,7 +127,23 @@ class Agent:
                     pool.call("retire", env_ids=[env_id])
 
             generator = None if greedy else _generator(seed, runner.device)
-            return play_episodes(pool, runner, episodes, generator, on_episode, retire)
+            played = play_episodes(pool, runner, episodes, generator, on_episode, retire)
+        if cut := [record["length"] for record in played.records if CUT in record]:
+            log.warning(
+                "%d of %d episodes had not ended after %s steps, and were cut there. To choose "
+                "the limit, set env.max_episode_steps.",
+                *(len(cut), episodes, f"{cut[0]:,}"),
+            )
+        return played
+
+    def _longest_episode(self) -> float:
+        """A suite's games end by themselves."""
+        config = self.config
+        if config.env.max_episode_steps or any(
+            registry.registered("environments", name) for name in config.environment_names()
+        ):
+            return math.inf
+        return LONGEST_EPISODE if self.has_seen_an_end else LONGEST_ENDLESS_EPISODE
 
     def at_random(self) -> "Agent":
         """An agent that plays at random, under this one's actions, masks and limits."""
@@ -157,7 +187,15 @@ def configured_agent(config: Config, checkpoint: Checkpoint, path: PathLike) -> 
     if misfit(model, checkpoint["learner_state"]["model"]):
         config.require_trust("algorithm")  # which may have its own idea of `model=auto`
     load_weights(model, checkpoint, path)
-    return Agent(config, task, model.eval())
+    (statistics := Statistics()).load_state_dict(
+        checkpoint["learner_state"].get("global_stats", {})
+    )
+    return Agent(config, task, model.eval(), has_seen_an_end(statistics))
+
+
+def has_seen_an_end(statistics: Statistics) -> bool:
+    """An export has no statistics, and counts as having seen one."""
+    return bool(statistics.total("episodes_done") or not statistics.total("env_train_steps"))
 
 
 def load_model(path: PathLike, **settings: Any) -> Model:
@@ -168,7 +206,23 @@ def load_model(path: PathLike, **settings: Any) -> Model:
         settings: changes to its own, as `train` takes them. Someone else's policy may need you
             to name its code: `model="room:Table"`.
     """
-    return agent_of(read_checkpoint(path), path, changes=settings).model
+    return with_masks(agent_of(read_checkpoint(path), path, changes=settings))
+
+
+def with_masks(agent: Agent) -> Model:
+    """Its model, which now rules out illegal actions whenever its inputs have an `action_mask`."""
+    runner = agent.runner(torch.device("cpu"))
+    if runner.masks:
+        agent.model.register_forward_hook(partial(_masked, runner.distribution), with_kwargs=True)
+    return agent.model
+
+
+def _masked(distribution: Distribution, _: Model, args: tuple, kwargs: dict, result: Any) -> Any:
+    inputs, (outputs, state) = (*args, kwargs.get("inputs"))[0], result
+    if MASK_KEY not in inputs:
+        return result
+    logits = distribution.masked(outputs["policy_logits"], inputs[MASK_KEY])
+    return outputs | {"policy_logits": logits}, state
 
 
 def without_sources(config: Config) -> Config:

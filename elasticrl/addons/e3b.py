@@ -36,18 +36,18 @@ class E3b(Addon):
         return functional.layer_norm(self.embedding(frames), (self.config.e3b_size,))
 
     def initial_state(self, batch_size: int) -> State:
-        """The inverse of each environment's C."""
-        inverse = torch.eye(self.config.e3b_size, device=self.runner.device) / self.config.e3b_ridge
-        return (inverse.repeat(1, batch_size, 1, 1),)
+        """The inverse of each environment's C. In float32 it drifts off within 2,000 steps."""
+        unit = torch.eye(self.config.e3b_size, dtype=torch.float64, device=self.runner.device)
+        return ((unit / self.config.e3b_ridge).repeat(1, batch_size, 1, 1),)
 
     def watch(self, frame: Tensors, state: State) -> tuple[Tensors, State]:
         inverse = torch.where(frame["done"][..., None, None], self.initial_state(1)[0], state[0])
-        features = self.features(frame)[..., None]
+        features = self.features(frame)[..., None].double()
         solved = inverse @ features
         bonus = (features.mT @ solved).clamp(min=0)
         # Sherman and Morrison's formula adds this frame to C without inverting anything.
         inverse = torch.addcmul(inverse, solved / (1 + bonus), solved.mT, value=-1)
-        return {BONUS: bonus[..., 0, 0] * ~frame["done"]}, (inverse,)
+        return {BONUS: bonus[..., 0, 0].float() * ~frame["done"]}, (inverse,)
 
     def rewards(self, frames: Tensors) -> Tensor:
         bonus, known = frames[BONUS][1:], self.statistics[BONUS]

@@ -14,7 +14,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from elasticrl.envs.adapters import protocols
-from elasticrl.envs.adapters.wrappers import as_tuples, signature_of
+from elasticrl.envs.adapters.wrappers import as_tuples, layers_of, signature_of
 from elasticrl.envs.config import EnvConfig
 from elasticrl.envs.doubts import doubts_about
 from elasticrl.envs.pool.builder import CURSOR_SIZE, EnvBuilder, Recipe, cannot_build, summary
@@ -41,6 +41,12 @@ def gymnasium_factory(config: EnvConfig) -> Callable[..., Any]:
     return partial(make, module, spec, dict(config.kwargs))
 
 
+def registering(specs: Mapping[str, EnvSpec], create_env: Callable[..., Any], *size: int) -> Any:
+    """A script's own ids, or its own meaning for a stock one, are in no other process."""
+    gymnasium.registry.update(specs)
+    return create_env(*size)
+
+
 def probe(
     create_env: Callable[..., Any], vectorized: bool = False, keys: Sequence[str] = ()
 ) -> Spaces:
@@ -58,6 +64,10 @@ def probe(
                 leaf.space = HiddenMask(0, 1, leaf.shape)
         for warning in doubts_about(env.env, list(spaces.leaves), env.first_observation):
             log.warning("%s", warning)
+        specs = (vars(layer).get("spec") for layer in layers_of(env.env))
+        spaces = dataclasses.replace(
+            spaces, ids=tuple(s.id for s in specs if isinstance(s, EnvSpec))
+        )
     finally:
         protocols.close(env.env)
     if spaces.action is None:

@@ -11,8 +11,9 @@ import statistics
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -45,6 +46,7 @@ class Evaluator:
         directory: RunDirectory,
         sinks: Sequence[Sink],
         config: Config,
+        specs: Mapping[str, Any],
     ) -> None:
         self._backlog = backlog
         self._best = best
@@ -55,7 +57,9 @@ class Evaluator:
         try:
             given = dict(config.given) if config.eval_interval else {}
             options = {"given": given, "vouched": config.to_flags()}
-            self._setup = cloudpickle.dumps((config.eval_episodes, config.eval_device, options))
+            self._setup = cloudpickle.dumps(
+                (config.eval_episodes, config.eval_device, options, dict(specs))
+            )
         except (TypeError, pickle.PicklingError) as error:
             raise UserError(
                 f"eval_interval must send the environment and the model's class to another "

@@ -65,6 +65,7 @@ def main() -> None:
     os.dup2(2, 1)
     setup = pickle.load(jobs)  # before the slow imports, for which the peer must not wait
 
+    import gymnasium
     import torch
 
     from elasticrl.hardware.gpus import choose_device
@@ -72,7 +73,8 @@ def main() -> None:
     from elasticrl.saved import agent_of
 
     torch.set_num_threads(1)
-    episodes, name, options = pickle.loads(setup)
+    episodes, name, options, specs = pickle.loads(setup)
+    gymnasium.registry.update(specs)
     device = choose_device(name)
     while True:
         path, seed = pickle.load(jobs)

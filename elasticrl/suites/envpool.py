@@ -1,5 +1,6 @@
 """envpool's environments, as Gymnasium vector environments that can be seeded."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from types import MappingProxyType
@@ -42,8 +43,10 @@ class Envpool(Family):
                 raise UserError(
                     f"{env.name} has no setting env.kwargs.{key}.{suggestion(key, valid)}"
                 )
-        limit = {"max_episode_steps": env.max_episode_steps} if env.max_episode_steps else {}
-        return partial(Slots, task, {"num_threads": 1} | env.kwargs | limit)
+        # Some of its tasks pass over a limit, or call an end on the last step a truncation.
+        limit = env.max_episode_steps or env.kwargs.get("max_episode_steps")
+        beyond = {"max_episode_steps": limit + 1} if limit else {}
+        return partial(Slots, task, {"num_threads": 1} | env.kwargs | beyond, limit or math.inf)
 
     def stage(self) -> Any:
         return OneSlot(self.with_kwargs(render_mode="rgb_array").factory()(1))
@@ -54,7 +57,7 @@ class Slots(VectorEnv):
     pool resets those slots itself, through `reset_mask`, so no such step is ever taken.
     """
 
-    def __init__(self, task: str, kwargs: dict[str, Any], num_envs: int) -> None:
+    def __init__(self, task: str, kwargs: dict[str, Any], limit: float, num_envs: int) -> None:
         envpool = import_extra("envpool", "envpool")
         try:
             spec = envpool.make_spec(task, **kwargs)
@@ -71,6 +74,7 @@ class Slots(VectorEnv):
         self.single_observation_space = spec.gymnasium_observation_space
         self.single_action_space = spec.gymnasium_action_space
         self._make = partial(envpool.make_gymnasium, task, num_envs=num_envs, **kwargs)
+        self._limit, self._steps = limit, np.zeros(num_envs, np.int64)
         self._env: Any = None
         self._observations: Any = None
 
@@ -78,6 +82,7 @@ class Slots(VectorEnv):
         if (mask := (options or {}).get("reset_mask")) is not None:
             observations, info = self._env.reset(np.flatnonzero(mask))
             map_leaves(partial(_put, info["env_id"]), self._observations, observations)
+            self._steps[mask] = 0
             return self._observations, {}
         if seed is not None or self._env is None:  # it takes a seed only as it is made
             self.close_extras()
@@ -85,10 +90,13 @@ class Slots(VectorEnv):
                 seed=int(self.np_random.integers(2**30)) if seed is None else seed
             )
         self._observations, info = self._env.reset()
+        self._steps[:] = 0
         return self._observations, _about_the_game(info)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         self._observations, rewards, terminated, truncated, info = self._env.step(actions)
+        self._steps += 1
+        truncated = truncated | ((self._steps >= self._limit) & ~terminated)
         return self._observations, rewards, terminated, truncated, _about_the_game(info)
 
     def render(self) -> Any:

@@ -10,6 +10,7 @@ import torch
 
 from elasticrl import vtrace
 from elasticrl.algorithms.optimizers.named import arithmetic_fingerprint
+from elasticrl.catalog import find_task
 from elasticrl.config import Config
 from elasticrl.config.stored import check_resume, lease_folder
 from elasticrl.errors import RunError, UserError, cause_of, unwritable_savedir
@@ -77,7 +78,9 @@ def finish_evaluations(config: Config, stop: StopRequest, sinks: Sequence[Sink] 
     directory.create()
     best = BestFiles(directory.savedir, config.best_metric)
     with closing(directory), open_sinks(config, flags, directory) as own:
-        evaluator = Evaluator(backlog, best, directory, [*own, *sinks], config)
+        evaluator = Evaluator(
+            backlog, best, directory, [*own, *sinks], config, find_task(config).specs
+        )
         with closing(evaluator):
             return evaluator.finish(stop)
 
@@ -230,7 +233,7 @@ def _make_peer(
         directory.savedir, directory.localdir, replica, config, config.to_flags()
     )
     backlog = Backlog(directory.savedir, config, config.total_steps)
-    evaluator = Evaluator(backlog, checkpointer.best, directory, sinks, config)
+    evaluator = Evaluator(backlog, checkpointer.best, directory, sinks, config, task.specs)
     code_check = CodeCheck(replica.runner, task.observations, group)
     shared = group, accumulator, replica, monitor
     house = Housekeeper(*shared, checkpointer, backlog, evaluator, directory, tenancy, code_check)

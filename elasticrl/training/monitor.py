@@ -41,6 +41,7 @@ class Monitor:
         self._interval_start = self._last_glance = time.monotonic()
         self._joined: Row = {}
         self._reported_steps = 0
+        self._last_row: Row = {}
 
     def begin(self, stopwatches: Sequence[Stopwatch]) -> None:
         """Start the first interval: start-up is no part of any rate."""
@@ -61,7 +62,7 @@ class Monitor:
 
     def report(self) -> Row:
         """Write the interval's row, and begin the next interval."""
-        row = self._row() | {"checksum": self._accumulator.checksum()}
+        row = self._last_row = self._row() | {"checksum": self._accumulator.checksum()}
         for sink in self._sinks:
             sink.write(row)
         self._advise()
@@ -71,6 +72,11 @@ class Monitor:
         self._reported_steps = self._replica.trained_steps
         self._interval_start = time.monotonic()
         return row
+
+    def report_last(self) -> Row:
+        """If nothing has been trained since, the last row stands."""
+        is_same = self._last_row.get("model_version") == self._accumulator.model_version()
+        return self._last_row if is_same else self.report()
 
     def glance_if_due(self) -> None:
         """Show the interval so far to those who watch the run live."""

@@ -93,7 +93,7 @@ class Peer:
                 else:
                     self.accumulator.wait(IDLE_SECONDS)
             if self.replica.is_whole:
-                row = self.monitor.report()
+                row = self.monitor.report_last()
         finally:
             has_written = self.house.save_last(row, self.finished)
         return has_written

@@ -12,7 +12,7 @@ from gymnasium.spaces import Space, Tuple
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from elasticrl.envs.spaces.actions import supported
-from elasticrl.envs.spaces.masks import InfoMasks, masks_by_info
+from elasticrl.envs.spaces.masks import MASK_KEY, InfoMasks, has_mask, masks_by_info
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Single:
     agents = 0
 
     def __init__(self, env: Any, seed: int | None, wants_mask: bool = False) -> None:
-        """With `wants_mask`, an action mask in `info` is added to the observations."""
+        """With `wants_mask`, a mask in `info`, or from `action_masks()`, is added to the frames."""
         self.env = env
         first = _seeded_reset(env, seed)
         self.observation_space = getattr(env, "observation_space", None)
@@ -35,10 +35,14 @@ class Single:
         self._inner, self.time_limit = _without_bookkeeping(env)
         #: Ignores `time_limit`, which is the caller's to keep.
         self.step: Callable[[Any], Step] = self._old_step if self._old else self._inner.step
+        self.take_own_return = method_of(env, "take_own_return")
         self._masks: InfoMasks | None = None
-        if wants_mask and not self._old and masks_by_info(*first):
-            self._masks = masks = InfoMasks(self.action_space, first[1])
-            self.first_observation = masks.add(*first)
+        self._ask_for_mask = None
+        if wants_mask and not self._old and not any(map(has_mask, first)):
+            self._ask_for_mask = method_of(env, "action_masks")  # as MaskablePPO has it
+        if wants_mask and not self._old and masks_by_info(first[0], info := self._told(first[1])):
+            self._masks = masks = InfoMasks(self.action_space, info)
+            self.first_observation = masks.add(first[0], info)
             self.observation_space = masks.space(self.observation_space)
             self.step = partial(self._masked_step, masks)
 
@@ -46,11 +50,16 @@ class Single:
         if self._old:
             return self.env.reset()
         observation, info = self.env.reset()
-        return self._masks.add(observation, info) if self._masks else observation
+        return self._masks.add(observation, self._told(info)) if self._masks else observation
+
+    def _told(self, info: Any) -> Any:
+        return {MASK_KEY: self._ask_for_mask()} if self._ask_for_mask else info
 
     def _masked_step(self, masks: InfoMasks, action: Any) -> Step:
         observation, reward, terminated, truncated, info = self._inner.step(action)
-        seen = masks.add(observation, info, terminated or truncated)
+        seen = masks.add(
+            observation, info if terminated else self._told(info), terminated or truncated
+        )
         return seen, reward, terminated, truncated, info
 
     def _old_step(self, action: Any) -> Step:
@@ -60,6 +69,13 @@ class Single:
         info = rest[0] if rest and isinstance(rest[0], Mapping) else {}
         truncated = done and info.get("TimeLimit.truncated", False)
         return observation, reward, done and not truncated, truncated, info
+
+
+def method_of(env: Any, name: str) -> Callable[[], Any] | None:
+    """The outermost layer's that has one."""
+    while not hasattr(env, name) and hasattr(env, "env"):
+        env = env.env
+    return method if callable(method := getattr(env, name, None)) else None
 
 
 def _comes_with_info(first: Any, declared: Any) -> bool:

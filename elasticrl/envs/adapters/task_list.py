@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from elasticrl.envs.adapters.protocols import method_of
 from elasticrl.envs.spaces.masks import keyed
 
 
@@ -24,6 +25,7 @@ class TaskList(gymnasium.Env):
         self._labels = list(factories)
         self._rotate = rotate
         self._built: dict[str, gymnasium.Env] = {}
+        self._own_rewards: dict[str, Callable[[], float] | None] = {}
         self._turn: int | None = None
         self._return = 0.0
 
@@ -41,6 +43,7 @@ class TaskList(gymnasium.Env):
             self._turn += self._rotate
         if is_new := self.label not in self._built:
             self._built[self.label] = self._factories[self.label]()
+            self._own_rewards[self.label] = method_of(self._built[self.label], "take_own_return")
             self.observation_space = keyed(self._built[self.label].observation_space)  # type: ignore[assignment]
         own_seed = int(self.np_random.integers(2**31)) if is_new or seed is not None else None
         self._return = 0.0
@@ -49,10 +52,14 @@ class TaskList(gymnasium.Env):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         observation, reward, terminated, truncated, info = self._built[self.label].step(action)
-        self._return += np.asarray(reward).item()
+        own = self._own_rewards[self.label]
+        self._return += own() if own else np.asarray(reward).item()
         if terminated or truncated:
             info = {**info, "return": {self.label: self._return}}
         return keyed(observation), reward, terminated, truncated, info
+
+    def take_own_return(self) -> float:
+        return self._return
 
     def render(self) -> Any:
         return self._built[self.label].render()

@@ -10,6 +10,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from elasticrl import registry
 from elasticrl.envs.adapters import protocols
+from elasticrl.envs.adapters.scoring import OwnReward
 from elasticrl.envs.pool.builder import summary
 from elasticrl.errors import UserError, suggestion
 from elasticrl.privacy import without_secrets
@@ -36,6 +37,8 @@ def find_wrapper(name: str) -> Callable[..., Any]:
 def wrapped(create_env: Callable[[], Any], wrappers: Sequence[Wrapper]) -> Any:
     """A new environment, with the first of `wrappers` innermost."""
     env = create_env()
+    if isinstance(env, gymnasium.Env) and not protocols.method_of(env, "take_own_return"):
+        env = OwnReward(env)
     for name, build, kwargs in wrappers:
         try:
             env = build(env, **kwargs | as_tuples(build, kwargs))

@@ -52,6 +52,7 @@ class EnvBuilder:
         self._recipe = recipe
         self._generation = generation
         self._builds: Counter[int] = Counter()
+        self._cores: dict[int, Any] = {}
 
     def single(self, env_id: int) -> Single | Team:
         create_env = self._recipe.create_env
@@ -83,6 +84,7 @@ class EnvBuilder:
         base = self._recipe.derive_seed(0, self._generation, self._builds[env_id])
         self._builds[env_id] += 1
         env = create()
+        self._require_own(env_id, env)
         self.cursor[1] = True
         try:
             return start(env, None if base is None else base + env_id)
@@ -91,6 +93,15 @@ class EnvBuilder:
             raise
         finally:
             self.cursor[1] = False
+
+    def _require_own(self, env_id: int, env: Any) -> None:
+        core = getattr(env, "unwrapped", env)
+        if any(each is core for other, each in self._cores.items() if other != env_id):
+            raise UserError(
+                "The function that makes an environment gave the same one twice, so slots would "
+                "spoil each other's episodes. Build a new one in each call."
+            )
+        self._cores[env_id] = core
 
 
 def summary(error: BaseException) -> str:

@@ -106,6 +106,8 @@ class PlainDriver(Driver):
         if info:
             self._keep_last_info(row, info)
         env = self._envs[row]
+        if env.take_own_return:  # this step's reward is still to be added
+            out.episode_return[row] = env.take_own_return() - self._rewards[row]
         self._deadlines[row] = self._clock + env.time_limit
         return env.reset()
 

@@ -25,6 +25,8 @@ class Spaces:
     keyed: bool
     #: The rows that one game of several agents takes; 0 for an ordinary environment.
     agents: int = 0
+    #: The Gymnasium ids that it was made from, if `probe` has looked.
+    ids: tuple[str, ...] = ()
 
     @cached_property
     def observation(self) -> Dict:
