@@ -218,7 +218,7 @@ def with_masks(agent: Agent) -> Model:
 
 
 def _masked(distribution: Distribution, _: Model, args: tuple, kwargs: dict, result: Any) -> Any:
-    inputs, (outputs, state) = (*args, kwargs.get("inputs"))[0], result
+    inputs, (outputs, state) = args[0] if args else kwargs["inputs"], result
     if MASK_KEY not in inputs:
         return result
     logits = distribution.masked(outputs["policy_logits"], inputs[MASK_KEY])
