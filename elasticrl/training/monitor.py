@@ -60,9 +60,11 @@ class Monitor:
             return True
         return time.monotonic() - self._interval_start >= self._config.log_interval
 
-    def report(self) -> Row:
+    def report(self, for_gaps: Row | None = None) -> Row:
         """Write the interval's row, and begin the next interval."""
-        row = self._last_row = self._row() | {"checksum": self._accumulator.checksum()}
+        row = self._row() | {"checksum": self._accumulator.checksum()}
+        row |= {key: each for key, each in (for_gaps or {}).items() if row.get(key) is None}
+        self._last_row = row
         for sink in self._sinks:
             sink.write(row)
         self._advise()
@@ -74,9 +76,8 @@ class Monitor:
         return row
 
     def report_last(self) -> Row:
-        """If nothing has been trained since, the last row stands."""
-        is_same = self._last_row.get("model_version") == self._accumulator.model_version()
-        return self._last_row if is_same else self.report()
+        """Its interval may be too short for an episode to end, and people read the score there."""
+        return self.report({key: each for key, each in self._last_row.items() if "episode" in key})
 
     def glance_if_due(self) -> None:
         """Show the interval so far to those who watch the run live."""

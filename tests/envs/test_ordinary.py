@@ -76,11 +76,12 @@ def test_masks_from_a_method_hold_in_training_evaluation_and_the_bare_model(solo
 
 
 def test_the_last_row_has_the_final_return(solo):
+    settings = {"total_steps": 368, "log_interval_steps": 352, "log_interval": 99}
     rows = elasticrl.train(
-        "debug", total_steps=640, log_interval_steps=320, log_interval=99
+        "debug", env=Treadmill, **{"env.max_episode_steps": 40}, **settings
     ).metrics
-    assert [row["global/env_train_steps"] for row in rows] == [320, 640]
-    assert rows[-1]["global/mean_episode_return"] > 0
+    assert rows[0]["global/episodes_done"] == rows[1]["global/episodes_done"]
+    assert [row["global/mean_episode_return"] for row in rows] == [40, 40]
 
 
 @pytest.mark.parametrize(
