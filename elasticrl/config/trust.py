@@ -123,7 +123,7 @@ def _is_component(kind: str, name: str, folder: Path | None) -> bool:
     module, _, attribute = name.rpartition(":")
     if not module or name.startswith(registry.UNIMPORTABLE):
         return True
-    if folder and module not in sys.modules and came_with(module, folder):
+    if folder and module.partition(".")[0] not in sys.modules and came_with(module, folder):
         return False
     if _PETTINGZOO.fullmatch(name) or (kind == "environments" and module == "envpool"):
         return True

@@ -90,7 +90,9 @@ def test_classic_atari_is_scored_by_whole_games(tmp_path, capsys):
 
 @pytest.mark.parametrize("setting", ["num_actor_cpus=0", "num_actor_cpus=2", "env.vectorized=true"])
 def test_each_record_has_its_own_episodes_last_info(tmp_path, capsys, setting):
-    checkpoint = untrained(tmp_path, "env.name=tests.toys:Counter-v0", setting)
+    checkpoint = untrained(
+        tmp_path, "env.name=tests.toys:Counter-v0", "actor_batch_size=64", setting
+    )
     result = evaluated(capsys, checkpoint, "-n", 35, "--seed", 0)
     first = {"return": 15.0, "length": 5, "age": 5, "word": "text"}
     assert result["records"] == [first] * 32 + [first | {"return": 40.0, "age": 10}] * 3

@@ -9,7 +9,7 @@ from elasticrl.run.folder import read_checkpoint
 
 @pytest.fixture
 def parent(solo):
-    solo.train("total_steps=320", "exp_set='1.10 \\${no}'", "tasks=[{label:'no'}]")
+    solo.train("total_steps=320", "entity='1.10 \\${no}'", "tasks=[{label:'no'}]")
     return solo
 
 
@@ -26,7 +26,7 @@ def test_a_fork_keeps_the_state_and_is_another_run(parent, tmp_path):
     assert new["global_stats"] == old["global_stats"]
     assert new["progress"]["run_id"] != old["progress"]["run_id"]
     config = load_config("child/config.yaml")
-    assert (config.exp_set, config.tasks, config.group) == (
+    assert (config.entity, config.tasks, config.group) == (
         "1.10 ${no}",
         [{"label": "no"}],
         "child",

@@ -36,5 +36,5 @@ def test_a_mistake_is_one_line_before_any_job(lab, settings, complaint):
 
 
 def test_jobs_never_share_a_folder(lab):
-    sweep(lab, "savedir=run/${seed}", "seed=1,2", "exp_set=a/b,a_b", "total_steps=32").wait()
+    sweep(lab, "savedir=run/${seed}", "seed=1,2", "entity=a/b,a_b", "total_steps=32").wait()
     assert len(list(lab.savedir.glob("[12]/seed=*/checkpoint.tar"))) == 4

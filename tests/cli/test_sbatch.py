@@ -92,14 +92,14 @@ def test_settings_reach_the_peer_intact_from_any_folder(sbatch, tmp_path):
     (tmp_path / "my configs").mkdir()
     (tmp_path / "my configs/mine.yaml").write_text("defaults: [debug, _self_]\nunroll_length: 3\n")
     script = sbatch(
-        *("--dry", "-cp", "my configs", "-cn", "mine", f"exp_set={odd}", "group=${uid:}"),
+        *("--dry", "-cp", "my configs", "-cn", "mine", f"entity={odd}", "group=${uid:}"),
         *("savedir=it's \\${here}", "env.kwargs.sizes=[1, 2]"),
     ).out
     shown = subprocess.run(
         ["sh", "-c", f"{script.rstrip()} --cfg"], cwd="/", capture_output=True, check=True
     )
     flags = yaml.safe_load(shown.stdout)
-    assert (flags["exp_set"], flags["unroll_length"]) == (odd, 3)
+    assert (flags["entity"], flags["unroll_length"]) == (odd, 3)
     assert flags["env"]["kwargs"] == {"sizes": [1, 2]}
     assert flags["savedir"] == str(tmp_path / "it's ${here}")
     assert flags["connect"] == f"@{flags['savedir']}/broker.address"

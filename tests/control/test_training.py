@@ -78,7 +78,7 @@ def test_fine_tuning_takes_the_weights_and_their_shape_but_starts_its_noise_afre
     [
         (["env.name=CartPole-v1"], "needs Box actions"),
         (["model=elasticrl.models.auto:AutoModel"], "Use model=auto"),
-        (["use_lstm=true"], "context_length"),
+        (["use_lstm=true"], "Nothing in this run reads use_lstm"),
         (["replay_capacity=50"], "needs room for"),
         (["replay_memory=1e-6"], "needs room for"),
         (["replay_memory=1e6", "replay_capacity=1e12"], "Lower replay_memory"),
@@ -86,7 +86,7 @@ def test_fine_tuning_takes_the_weights_and_their_shape_but_starts_its_noise_afre
         (["encoder_strides=[2,0]"], "whole numbers"),
         ([REACH, "encoder_strides=[4,4,4]"], "too small"),
         (["tasks=[]"], "is empty"),
-        (["tasks=[3]"], "neither a name"),
+        (["tasks=[[3]]"], "neither a name"),
         (["tasks=[{kwarg:{g:1}}]"], "Did you mean 'kwargs'"),
         (["tasks=[Pendulum-v1,Pendulum-v1]"], "its own label"),
         (["tasks=[Pendulum-v1,MountainCarContinuous-v0]"], "same observations"),

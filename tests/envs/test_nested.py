@@ -6,7 +6,6 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from elasticrl.models.driver import Runner
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from hypothesis import given, settings
@@ -19,6 +18,7 @@ from elasticrl.envs.spaces.text import hashed_words
 from elasticrl.errors import UserError
 from elasticrl.models.auto import AutoModel
 from elasticrl.models.config import ModelConfig
+from elasticrl.models.runner import Runner
 from elasticrl.models.stepping import Stepper
 from tests.envs import toys
 
@@ -108,8 +108,8 @@ def test_observations_arrive_unchanged_and_actions_fit(observations, actions, ve
         model, seen = AutoModel(pool.observation_space, actions, ModelConfig()), []
         model.for_acting = lambda: lambda *both: (seen.append(both[0]), model(*both))[1]
         model.log_std is None or model.log_std.fill_(0.5)  # so that draws pass the bounds
-        driver = Runner(model, pool.observation_space, actions, torch.device("cpu"))
-        stepper, action = Stepper(driver, 2, torch.Generator().manual_seed(0)), None
+        runner = Runner(model, pool.observation_space, actions, torch.device("cpu"))
+        stepper, action = Stepper(runner, 2, torch.Generator().manual_seed(0)), None
         for _ in range(4):
             result = pool.step(0, action).arrays()
             frame = stepper.step(result.observation, result.reward, result.done)
@@ -118,7 +118,7 @@ def test_observations_arrive_unchanged_and_actions_fit(observations, actions, ve
                 assert_shows(inputs, row, shown[-1])
                 if result.truncated[row]:
                     assert_shows(result.final_observation, row, shown[-2])
-            log_prob = driver.distribution.log_prob(frame["policy_logits"], frame["action"])
+            log_prob = runner.distribution.log_prob(frame["policy_logits"], frame["action"])
             assert log_prob.shape == (1, 2) and log_prob.isfinite().all()
             action = frame["action"][0]
         received = [action for each in pool.call("received") for action in each]

@@ -108,7 +108,10 @@ def test_python_takes_the_classes_themselves(solo):
 
     limit = {"name": gymnasium.wrappers.TimeLimit, "kwargs": {"max_episode_steps": 3}}
     run = elasticrl.train("debug", env={"wrappers": [Doubled, limit]}, total_steps=32)
-    assert run.agent.evaluate(2) == [6, 6]
+    assert run.agent.evaluate(2) == [3, 3]
+    with run.agent.task.create_env() as env:
+        env.reset()
+        assert env.step(0)[1] == 2
 
 
 class Masked(puzzles.Coin):

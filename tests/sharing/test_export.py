@@ -9,9 +9,11 @@ from safetensors.torch import load_file
 
 import elasticrl
 from elasticrl.cli import main
+from elasticrl.config import load_config
 from elasticrl.errors import UserError
 from elasticrl.run.folder import read_checkpoint, read_weights
 from elasticrl.saved import load_agent
+from elasticrl.sharing.flags import public_flags
 from tests.sharing.policies import HERE, PAINTER, evaluated, refusal, untrained
 
 
@@ -73,9 +75,8 @@ def test_the_cards_command_gives_the_cards_score(tmp_path, capsys, monkeypatch):
 def test_nothing_of_the_authors_machine_is_exported(tmp_path, capsys):
     private = (
         *("connect=secret-host:4431", "advertise_host=secret-host", "entity=secret-team"),
-        *("savedir=secret/run", "dataset_path=secret/games", "db_filename=secret.db"),
+        *("savedir=secret/run", "best_metric=secret"),
         *("use_kickstarting=true", "kickstarting_path=secret.tar", "device=cuda:3"),
-        *("pt_lstm_hs=true", "pt_lstm_hs_path=secret.tar", "atlas_path=secret.npy"),
         *("env.kwargs.levels=[/secret/a]", "env.kwargs.server='secret-host:80'"),
         *("env.kwargs.site='https://secret.invalid'", "env.kwargs.motto='a/b ``` c'"),
     )
@@ -93,6 +94,12 @@ def test_nothing_of_the_authors_machine_is_exported(tmp_path, capsys):
     assert "````yaml" in card
     assert main(["eval", str(folder), "-n", "1"]) == 0
     assert "exported without env.kwargs.levels" in capsys.readouterr().err
+
+
+def test_nor_are_nethacks_files():
+    private = "dataset_path=secret db_filename=secret.db pt_lstm_hs=true pt_lstm_hs_path=secret.tar"
+    flags, _ = public_flags(load_config(overrides=[*private.split(), "atlas_path=secret.npy"]))
+    assert "crop_dim" in flags and "secret" not in str(flags)
 
 
 def test_a_task_list_is_exported_unless_it_points_into_the_machine(tmp_path):

@@ -81,12 +81,12 @@ def a_whole_run_with_its_broker_as_a_job(site, folder):
     odd = """it's a "run" $(id) `id` #1; ü"""
     command = [
         *("-w", node, f"--broker-option=-w{brokers_node}", "--broker-listen=127.0.0.1:0"),
-        *("-cn", "debug", f"savedir={folder}", f"exp_set={odd}", *gated.settings(folder / "gate")),
+        *("-cn", "debug", f"savedir={folder}", f"entity={odd}", *gated.settings(folder / "gate")),
     ]
     first = _submit(site, "-n", "2", *command)
     tasks = [first, first.replace("_0", "_1")]
     for task in tasks:
-        assert until_training(folder, task, restarts=0)["flags"]["exp_set"] == odd
+        assert until_training(folder, task, restarts=0)["flags"]["entity"] == odd
 
     site.preempt(node)  # both at once, so the run goes on only if they saved
     for task in tasks:

@@ -26,17 +26,18 @@ def test_ends_and_time_limits_match_envpool_stepped_by_hand(processes):
         steps = [pool.step(0, action).arrays().map(np.copy) for action in (None, *plan)]
     base, ends = Recipe(task.create_env, 4, (1,)).derive_seed(0, 0, 0), set()
     for row in range(4):
-        env = envpool.make_gymnasium("CartPole-v1", seed=base + row, max_episode_steps=15)
+        env, length = envpool.make_gymnasium("CartPole-v1", seed=base + row), 0
         assert np.array_equal(env.reset()[0][0], steps[0].observation["state"][row])
         for action, step in zip(plan, steps[1:], strict=True):
-            (seen,), (reward,), (terminated,), (truncated,), _ = env.step(action[[row]])
+            (seen,), (reward,), (terminated,), *_ = env.step(action[[row]])
+            truncated = (length := length + 1) == 15 and not terminated
             assert (step.reward[row], step.truncated[row]) == (reward, truncated)
             assert step.done[row] == (terminated or truncated)
             ends.add((terminated, truncated))
             if truncated:
                 assert np.array_equal(step.final_observation["state"][row], seen)
             if step.done[row]:
-                (seen,), *_ = env.step(action[[row]])  # its own way to reset, which pays nothing
+                (seen,), length = env.reset()[0], 0
             assert np.array_equal(step.observation["state"][row], seen)
     assert ends == {(False, False), (True, False), (False, True)}
 

@@ -82,7 +82,7 @@ def test_the_printed_command_gives_back_every_value(tmp_path):
     (configs := tmp_path / "my configs").mkdir()
     (configs / "debug.yaml").write_text("env: {name: Acrobot-v1}\n")
     text = VARIED + "config_path: my configs\nsettings: {env.kwargs.grid: [1, {a: 'b c'}]}"
-    plan = plan_from(tmp_path, text, "exp_set=it's $HOME")
+    plan = plan_from(tmp_path, text, "entity=it's $HOME")
     awkward = ["a, b; `c`", 'it\'s "so"', "null", "1e3", "", "é\\", True, None, 1 / 3e5]
     values = {f"env.kwargs.k{index}": value for index, value in enumerate(awkward)}
     best = Outcome(4, "complete", 1, 1, 1, values, None, "")
@@ -91,4 +91,4 @@ def test_the_printed_command_gives_back_every_value(tmp_path):
     assert words[:4] == ["elasticrl", "train", f"--config-path={configs}", "--config-name=debug"]
     config = load_config("debug", str(configs), words[4:])
     assert list(config.env.kwargs.values()) == [[1, {"a": "b c"}], *awkward]
-    assert (config.exp_set, config.group) == ("it's $HOME", "my sweep-best-4")
+    assert (config.entity, config.group) == ("it's $HOME", "my sweep-best-4")

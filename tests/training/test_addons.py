@@ -173,7 +173,7 @@ def attached(kind, *settings):
 
 @torch.no_grad()
 def test_e3bs_bonus_is_the_ellipse_of_the_episode_so_far():
-    addon = attached(E3b, "e3b_size=5").double()
+    addon = attached(E3b, "addons=e3b", "e3b_size=5").double()
     addon.embedding.forward = lambda frames: frames["state"]
     frames = {"state": torch.randn(9, 2, 5).double(), "done": torch.zeros(9, 2, dtype=torch.bool)}
     frames["done"][0] = frames["done"][4, 1] = True
@@ -189,7 +189,7 @@ def test_e3bs_bonus_is_the_ellipse_of_the_episode_so_far():
 
 
 def test_rnd_pays_less_for_what_it_has_learned():
-    addon = attached(Rnd, "rnd_size=16")
+    addon = attached(Rnd, "addons=rnd", "rnd_size=16")
     familiar = {"state": torch.ones(2, 1, 3), "done": torch.zeros(2, 1, dtype=torch.bool)}
     optimizer = torch.optim.SGD(addon.predictor.parameters(), 0.3)
     for _ in range(100):
