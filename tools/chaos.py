@@ -139,7 +139,7 @@ def main() -> int:
 
 def steps_per_contribution(config: Config) -> int | None:
     """None where contributions bring differing numbers of new steps."""
-    is_fixed = config.algorithm in ("appo", "impala") and not config.supervised_loss
+    is_fixed = config.algorithm in ("appo", "impala") and not getattr(config, "supervised_loss", 0)
     return config.batch_size * config.unroll_length if is_fixed else None
 
 

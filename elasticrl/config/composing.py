@@ -3,6 +3,7 @@
 import contextlib
 import typing
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 from elasticrl import registry
@@ -37,7 +38,7 @@ def compose(values: Mapping[str, Any], given: Components) -> Composed:
     def use(kind: str, name: Any) -> Any:
         if isinstance(name, str) and (kind, name) not in used and _is_component(kind, name):
             try:
-                used[kind, name] = registry.load(kind, name)
+                used[kind, name] = _lightly(kind, name)
             except UserError as error:
                 failures.append(error)
         return used.get((kind, name)) if isinstance(name, str) else None
@@ -119,6 +120,13 @@ def with_names(changes: Mapping[str, Any]) -> tuple[dict[str, Any], Components]:
         elif result.get(key) is not None:
             result[key] = named(kind, result[key])
     return result, given
+
+
+def _lightly(kind: str, name: str) -> Any:
+    """A built-in component's `Settings` may be registered apart, to spare a supervisor torch."""
+    if registry.is_built_in("settings", own := f"{kind}.{name}"):
+        return SimpleNamespace(Settings=registry.load("settings", own))
+    return registry.load(kind, name)
 
 
 def _environments(values: Mapping[str, Any]) -> list[Any]:

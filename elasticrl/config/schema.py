@@ -229,8 +229,8 @@ class Config(
 
     def naming(self) -> dict[str, Any]:
         """What makes it this experiment and no other."""
-        names = {"env.name": self.env.name, "model": self.model}
-        return names | {"algorithm": next(self.learning_components())[1], "seed": self.seed}
+        keys = ("model", "algorithm", "seed")
+        return {"env.name": self.env.name} | {key: getattr(self, key) for key in keys}
 
     def environment_names(self) -> list[str]:
         return [name or self.env.name for name in task_names(self.tasks)] or [self.env.name]

@@ -14,6 +14,7 @@ from elasticrl.cli import main
 from elasticrl.run.folder import read_checkpoint
 from tests.compatibility.stored import STORED
 
+pytestmark = pytest.mark.slow
 SETTINGS = {"hidden_size": 4, "seed": 3, "adam_learning_rate": 2e-3, "best_metric": "eval_return"}
 
 

@@ -18,6 +18,7 @@ from elasticrl.algorithms.contract import Loss
 from elasticrl.algorithms.ppo import Ppo
 from elasticrl.cli import main
 from elasticrl.config import load_config
+from elasticrl.config.schema import settings_of
 from elasticrl.control.drq import Drq
 from elasticrl.errors import UserError
 from elasticrl.models.auto import AutoModel
@@ -195,6 +196,8 @@ def test_a_component_and_its_own_key_can_be_swept_together(lab):
 def test_every_built_in_name_leads_somewhere():
     for kind in (*registry.KEYS, "switches", "migrations", "commands"):
         assert [point.load() for point in registry.built_in(kind)]
+    for point in registry.built_in("settings"):
+        assert settings_of(registry.load(*point.name.split("."))) == [point.load()]
     assert set(TASK_NAMES) <= set(registry.names("environments"))
 
 

@@ -17,7 +17,7 @@ from elasticrl.envs.spaces.masks import flat_mask
 from elasticrl.envs.spaces.text import hashed_words
 from elasticrl.errors import UserError
 from elasticrl.models.auto import AutoModel
-from elasticrl.models.config import ModelConfig
+from elasticrl.models.config import AutoConfig
 from elasticrl.models.runner import Runner
 from elasticrl.models.stepping import Stepper
 from tests.envs import toys
@@ -105,7 +105,7 @@ def test_observations_arrive_unchanged_and_actions_fit(observations, actions, ve
         return Echo(observations, actions)
 
     with EnvPool(create_env, 0, 2, 1, seed=1, vectorized=vectorized) as pool:
-        model, seen = AutoModel(pool.observation_space, actions, ModelConfig()), []
+        model, seen = AutoModel(pool.observation_space, actions, AutoConfig()), []
         model.for_acting = lambda: lambda *both: (seen.append(both[0]), model(*both))[1]
         model.log_std is None or model.log_std.fill_(0.5)  # so that draws pass the bounds
         runner = Runner(model, pool.observation_space, actions, torch.device("cpu"))

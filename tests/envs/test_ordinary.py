@@ -102,6 +102,7 @@ def test_envpools_steps_are_counted_here(task, limit, length, is_cut):
             assert result.truncated.tolist() == [is_cut and step % length == 0] * 2
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_e3b_stays_exact_through_a_long_episode():
     config = load_config("debug", None, ["addons=e3b", "seed=1"])
@@ -153,6 +154,7 @@ def test_a_score_is_the_tasks_own_reward(solo, settings):
     assert run.agent.evaluate(6) == [50] * 6
 
 
+@pytest.mark.slow
 def test_an_evaluation_of_a_task_with_no_end_ends(solo, caplog):
     elasticrl.train("debug", env=Treadmill, total_steps=32, savedir="run")
     assert load_agent("run").evaluate(2) == [10_000] * 2

@@ -45,7 +45,8 @@ def install(folder, source, env=None):
 
 
 def train(folder, python, *settings):
-    output = run(folder, python, "-m", "elasticrl", "train", *SMALL.split(), *settings)
+    small = SMALL.replace("cdgpt5_xxl_decoder=false", "") if settings == NETHACK_SMALL else SMALL
+    output = run(folder, python, "-m", "elasticrl", "train", *small.split(), *settings)
     assert "Finished" in output
     return output
 

@@ -194,6 +194,7 @@ def test_configuration(reader):
 
 def test_chaos(reader, lab):
     reader.run("python tools/chaos.py --faults", swaps={"1000": "3"})
+    assert "1 of 1 sequences held" in reader.run("python -m tests.run.model", swaps={"500": "1"})
     brief = {
         "interval=20": "interval=1",
         "keep=3": f"keep=3 {SMALL}",

@@ -21,7 +21,7 @@ def test_preemption_in_all_its_forms(lab):
         site.run_settings = ["--config-name=debug", f"savedir={lab.savedir}", *settings]
         steady = lab.peer("steady", *settings)
         failures = _play(site, with_peers.SCENARIOS + with_idlers.SCENARIOS + submissions.SCENARIOS)
-    for file in sorted(lab.folder.glob("**/*out")):
+    for file in sorted(lab.folder.glob("**/*.out")):
         print(f"--- {file}\n{file.read_text(errors='replace')[-2000:]}")  # shown on a failure
     if failures:
         raise ExceptionGroup("scenarios failed", failures)

@@ -111,7 +111,7 @@ def hydras_submitit_launcher(site, folder):
     node = site.own_node()
     launcher = site.lab.start(
         "submitit",
-        *("-m", "elasticrl.experiment", "--multirun", "-cn", "debug", "seed=1,2"),
+        *("-m", "elasticrl.experiment", "--multirun", "-cn", "debug", "local_name=range(2)"),
         *(f"connect={site.broker.address}", "group=submitit", f"savedir={folder}"),
         *("hydra/launcher=submitit_slurm", "hydra.launcher.partition=grace"),
         f"+hydra.launcher.additional_parameters.nodelist={node}",

@@ -88,7 +88,8 @@ class Archive:
 
     def _take(self, name: str, checkpoint: Checkpoint) -> None:
         state, progress = checkpoint["learner_state"], progress_of(checkpoint)
-        rank = tuple(state.get("best", {}).values()) or (progress.steps, progress.version)
+        position = progress.steps, progress.version
+        rank = tuple(state["best"].values()) if name.startswith("best_") else position
         before = self._ranks.get(name, rank)
         require(rank >= before, f"{name} went back from {before} to {rank}")
         self._ranks[name] = rank

@@ -164,9 +164,7 @@ def test_each_model_clones_on_two_peers_and_resumes_with_appo(lab, games, model)
         assert version or bool(first["global/supervised_strategy_loss"]) == (
             "Hierarchical" in model
         )
-        version = read_checkpoint(lab.checkpoint, header_only=True)["learner_state"][
-            "model_version"
-        ]
+        version = read_checkpoint(lab.checkpoint)["learner_state"]["model_version"]
     for path in lab.savedir.glob("*.tar"):
         path.unlink()  # gigabytes, over all the models
 
