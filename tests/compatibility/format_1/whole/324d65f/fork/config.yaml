@@ -1,7 +1,7 @@
 project: elasticrl
 group: fork
 entity: null
-savedir: "/tmp/runs/second/fork"
+savedir: "/lab/runs/second/fork"
 log_fmt: "[%(asctime)s %(levelname)s] %(message)s"
 log_interval: 1000.0
 log_interval_steps: null
