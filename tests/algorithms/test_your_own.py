@@ -190,6 +190,4 @@ def test_dqn_solves_cartpole_on_two_peers_through_a_kill(lab):
     assert cat.rows()[-1]["local/env_train_steps"] > 10_000
     assert_agreement(bee, cat, at_least=5)
     assert max(row["global/mean_episode_return"] or 0 for row in bee.rows()) > 200
-    score = statistics.fmean(load_agent(lab.savedir).evaluate(64, seed=1, greedy=True))
-    if score < 475:
-        pytest.xfail(f"the example does not yet hold its score to the end in every run: {score}")
+    assert statistics.fmean(load_agent(lab.savedir).evaluate(64, seed=1, greedy=True)) >= 475
