@@ -1,7 +1,7 @@
 """Builds the environment and the model that a config names."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, reduce
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -37,28 +37,40 @@ class Task(NamedTuple):
     agents: int = 0
     #: What its Gymnasium ids stand for in this process.
     specs: Mapping[str, Any] = MappingProxyType({})
+    #: Whether a wrapper keeps running statistics, which then belong in checkpoints.
+    has_statistics: bool = False
+    #: What `create_env` does to each new environment, to make it what a checkpoint knows.
+    adjustments: tuple[Callable[[Any], Any], ...] = ()
+
+    def adjusted(self, *adjustments: Callable[[Any], Any]) -> "Task":
+        create_env = partial(_adjusted, self.create_env, adjustments)
+        return self._replace(create_env=create_env, adjustments=(*self.adjustments, *adjustments))
 
 
-def find_task(config: Config) -> Task:
+def _adjusted(create_env: Callable[..., Any], adjustments: Any, *size: int) -> Any:
+    return reduce(lambda env, adjust: adjust(env), adjustments, create_env(*size))
+
+
+def find_task(config: Config, *, quietly: bool = False) -> Task:
     """Builds one environment here, so that a mistake shows before any worker starts."""
     if config.tasks:
-        return _task_list(config)
+        return _task_list(config, quietly)
     family = family_of(config)
     if config.env.vectorized and not (family.vectorized or isinstance(family, GymnasiumIds)):
         raise UserError(f"{config.env.name} has no vector version: set env.vectorized=false.")
     create_env, vectorized = family.factory(), family.vectorized
-    if isinstance(family, Callables) and not vectorized:
+    if isinstance(family, Callables):
         create_env = partial(counting_own_reward, create_env)
     if config.env.wrappers:
         create_one = (lambda create=create_env: OneSlot(create(1))) if vectorized else create_env
         create_env, vectorized = with_wrappers(config, create_one), False
-    found = probe(create_env, vectorized, config.env.observation_keys)
+    found = probe(create_env, vectorized, config.env.observation_keys, quietly=quietly)
     assert found.action is not None
     specs = {name: gymnasium.registry[name] for name in found.ids if name in gymnasium.registry}
     if specs and isinstance(family, Callables):
         create_env = partial(registering, specs, create_env)
-    both_spaces = found.observation, found.action
-    return Task(create_env, vectorized, *both_spaces, found.leaves, found.agents, specs)
+    task = Task(create_env, vectorized, found.observation, found.action, found.leaves, found.agents)
+    return task._replace(specs=specs, has_statistics=found.has_statistics)
 
 
 def with_wrappers(config: Config, create_env: Callable[[], Any]) -> Callable[[], Any]:
@@ -118,8 +130,9 @@ def build_model(config: Config, task: Task) -> Model:
     return as_model(model)
 
 
-def _task_list(config: Config) -> Task:
-    tasks = {label: find_task(each) for label, each in single_tasks(config).items()}
+def _task_list(config: Config, quietly: bool) -> Task:
+    singles = single_tasks(config)
+    tasks = {label: find_task(each, quietly=quietly) for label, each in singles.items()}
     first_label, first = next(iter(tasks.items()))
     for label, task in tasks.items():
         if task.vectorized:
@@ -136,7 +149,8 @@ def _task_list(config: Config) -> Task:
     both_spaces = first.observations, first.actions
     create_env = partial(TaskList, factories, both_spaces, config.rotate_tasks)
     specs = {name: spec for task in tasks.values() for name, spec in task.specs.items()}
-    return first._replace(create_env=create_env, specs=specs)
+    has_statistics = any(task.has_statistics for task in tasks.values())
+    return first._replace(create_env=create_env, specs=specs, has_statistics=has_statistics)
 
 
 def _is_gymnasium_id(name: str) -> bool:

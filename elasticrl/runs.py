@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from elasticrl.config import DEFAULT_CONFIG, Config, load_config
+from elasticrl.config import DEFAULT_CONFIG, Config
 from elasticrl.config.composing import dotted
 from elasticrl.config.stored import config_of, stored_beside
+from elasticrl.defaults import load_settings
 from elasticrl.errors import UserError
 from elasticrl.files import CHECKPOINT, absolute, as_path, on_disk
 from elasticrl.models.contract import Model
@@ -33,6 +34,7 @@ from elasticrl.run.folder import newest_header, read_checkpoint, saved_identity
 from elasticrl.run.format import Checkpoint, contents
 from elasticrl.saved import Agent, PathLike, configured_agent, has_seen_an_end, with_masks
 from elasticrl.signals import StopRequest, stop_request
+from elasticrl.trained import with_wrappers_statistics
 from elasticrl.training.assembly import Assembly
 from elasticrl.training.launch import run_peer
 
@@ -159,6 +161,7 @@ def train(
     config, task, replica = assemblies[-1]
     config = config.changed(seed=replica.identity.seed)
     run = Run(as_path(config.savedir), config)
+    task = with_wrappers_statistics(task, replica.books.wrapper_statistics, frozen=True)
     run.agent = Agent(
         config, task, replica.runner.model.cpu().eval(), has_seen_an_end(replica.statistics)
     )
@@ -208,8 +211,8 @@ def _configured(recipe: PathLike | None, settings: Mapping[str, Any]) -> Config:
     if callable(settings.get("env.name")):  # which makes one environment, whatever the recipe's did
         settings = {"env.vectorized": False} | settings
     if recipe is not None or not any(key.partition(".")[0] == "env" for key in settings):
-        return load_config(os.fspath(recipe or DEFAULT_CONFIG), changes=settings)
-    return load_config(None, changes=settings)
+        return load_settings(os.fspath(recipe or DEFAULT_CONFIG), changes=settings)
+    return load_settings(None, changes=settings)
 
 
 def _finished_run(config: Config) -> Run:

@@ -29,6 +29,7 @@ from elasticrl.playing import Player
 from elasticrl.run.folder import read_checkpoint
 from elasticrl.run.format import Checkpoint, misfit
 from elasticrl.stats import Statistics
+from elasticrl.trained import as_the_model_knows, in_trained_order, with_wrappers_statistics
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,8 @@ class Agent:
         if not kwargs:
             return self.task.create_env
         env = dataclasses.replace(self.config.env, kwargs=self.config.env.kwargs | kwargs)
-        return find_task(dataclasses.replace(self.config, env=env)).create_env
+        task = find_task(dataclasses.replace(self.config, env=env))
+        return task.adjusted(*self.task.adjustments).create_env
 
     def evaluate(
         self,
@@ -182,14 +184,15 @@ def configured_agent(config: Config, checkpoint: Checkpoint, path: PathLike) -> 
     config.require_trust("env", "tasks", "model")
     config = read_again(config)
     config.check_values()
-    task = find_task(config)
-    model = build_model(without_sources(config), task)
-    if misfit(model, checkpoint["learner_state"]["model"]):
+    state, task = checkpoint["learner_state"], in_trained_order(find_task(config), checkpoint)
+    task = with_wrappers_statistics(task, state.get("wrapper_statistics"), frozen=True)
+    is_built_in = registry.is_built_in("models", config.model)
+    known = as_the_model_knows(task, checkpoint, any_size=not is_built_in)
+    model = build_model(without_sources(config), known)
+    if misfit(model, state["model"]):
         config.require_trust("algorithm")  # which may have its own idea of `model=auto`
     load_weights(model, checkpoint, path)
-    (statistics := Statistics()).load_state_dict(
-        checkpoint["learner_state"].get("global_stats", {})
-    )
+    (statistics := Statistics()).load_state_dict(state.get("global_stats", {}))
     return Agent(config, task, model.eval(), has_seen_an_end(statistics))
 
 

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from elasticrl.addons.config import KickstartingConfig
 from elasticrl.algorithms.addons import Addon
 from elasticrl.config.stored import stored_beside
+from elasticrl.envs.spaces.finding import in_words
 from elasticrl.envs.spaces.masks import observed
 from elasticrl.errors import UserError
 from elasticrl.models.contract import State, Tensors
@@ -44,7 +45,7 @@ class Kickstarting(Addon):
             key in observations.spaces and theirs[key].shape == observations[key].shape
             for key in reads
         )
-        if agent.task.actions != actions or not sees_the_same:
+        if in_words(agent.task.actions) != in_words(actions) or not sees_the_same:
             raise UserError(
                 f"The teacher {config.kickstarting_path} was trained on {agent.config.env.name} "
                 f"({agent.task.actions}; reads {', '.join(reads)}), and the student has {actions} "

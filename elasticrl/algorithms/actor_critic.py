@@ -10,6 +10,7 @@ from elasticrl.algorithms.contract import Algorithm, Batch, Frame, Parts
 from elasticrl.algorithms.optimizers import build_optimizer
 from elasticrl.algorithms.outliers import Outliers
 from elasticrl.algorithms.presence import PRESENT, all_counted, counted, mean, presence
+from elasticrl.algorithms.reward_scale import MEAN_SQUARE_RETURN, follow_a_fall, scale_of, squared
 from elasticrl.algorithms.unrolls import UnrollQueue, Unrolls
 from elasticrl.errors import UserError
 from elasticrl.hardware.devices import on_host
@@ -17,7 +18,6 @@ from elasticrl.models.contract import Tensors
 from elasticrl.models.normalising import normalisers_of
 from elasticrl.stats import LARGEST_REWARD, Statistics
 
-MEAN_SQUARE_RETURN = "mean_square_discounted_running_reward"
 ADVANTAGES = "running_advantages"
 COUNTED_REWARD = "reward/counted"
 Normaliser = tuple[Tensor | float, Tensor | float]
@@ -63,8 +63,10 @@ class ActorCritic(Algorithm):
         self.addons.clear_non_finite_memory()
 
     def apply(self, trained_steps: int, committed: Statistics) -> Tensor:
+        follow_a_fall(self._statistics, committed)
         for normaliser in self._normalisers:
-            normaliser.follow(self._statistics)
+            if normaliser.is_measured_in(committed):
+                normaliser.follow(self._statistics)
         return super().apply(trained_steps, committed)
 
     def explain_non_finite(self, batch: Batch) -> str:
@@ -91,20 +93,18 @@ class ActorCritic(Algorithm):
         limited = frames.get(COUNTED_REWARD, rewards)
         self._outliers.check_rewards(rewards, limited, env_ids)
         rewards = rewards * config.reward_scale
-        squares = (frames["discounted_return"][1:] * config.reward_scale).square()
+        returns, sizes = frames["discounted_return"][1:] * config.reward_scale, limited[1:].abs()
         if config.rms_reward_norm:
-            # These unrolls count too, or the run's first reward would meet a scale of zero.
-            known = self._statistics[MEAN_SQUARE_RETURN]
-            count = squares.numel() if acted is None else acted.sum().clamp(min=1)
-            mean_square = (squares.sum() + known.n * known.mean) / (count + known.n)
-            rewards = rewards / mean_square.sqrt().clamp(min=losses.SMALLEST_REWARD_SCALE)
+            count = returns.numel() if acted is None else acted.sum().clamp(min=1)
+            scale = scale_of(returns, count, sizes.amax(), self._statistics, config.reward_scale)
+            rewards = rewards / scale
         if config.reward_clip:
             rewards = rewards.clamp(-config.reward_clip, config.reward_clip)
         frames["learning_reward"] = rewards.add(frames["final_value"], alpha=config.discounting)
         about_rewards = {
             "reward_normalised": rewards[1:],
-            MEAN_SQUARE_RETURN: squares,
-            LARGEST_REWARD: limited[1:].abs(),
+            MEAN_SQUARE_RETURN: squared(returns),
+            LARGEST_REWARD: sizes,
         }
         seen: Tensors = {}
         for normaliser in self._normalisers:

@@ -1,5 +1,6 @@
 """Settings of the learner. The names and defaults are those of hihack's trainer."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ RMSPROP_KEYS = ("rms_alpha", "rms_epsilon", "rms_momentum")
 class OptimizerConfig:
     #: The run is finished when the group has trained on this many environment steps.
     total_steps: int = 10_000_000_000
-    #: `adam`, `adamw`, `rmsprop`, `muon` (for matrices, with AdamW for the rest) or
+    #: `adam`, `adamw`, `rmsprop`, `muon` (for hidden layers' matrices, with AdamW for the rest) or
     #: `package.module:callable`, which is called as torch's optimizers are.
     optimizer: str = "adam"
     #: The step size, whatever the optimizer.
@@ -98,10 +99,13 @@ class ActorCriticConfig(LearnerConfig):
     #: Weight of the policy, baseline and entropy losses together.
     rl_loss_coeff: float = 1.0
 
+    def minibatch_steps(self) -> int:
+        return self.unroll_length * self.batch_size
+
     def check(self) -> None:
         weights = ("baseline_cost", "entropy_cost", "rl_loss_coeff")
         require_positive(self, "reward_clip", *weights, or_zero=True)
-        if self.normalize_advantages and self.unroll_length * self.batch_size < 2:
+        if self.normalize_advantages and self.minibatch_steps() < 2:
             raise UserError("normalize_advantages needs 2 steps a batch: raise batch_size.")
 
 
@@ -124,8 +128,14 @@ class ImpalaConfig(ActorCriticConfig):
 
 @dataclass
 class PpoConfig(ActorCriticConfig):
-    #: Passes over each rollout, which has an unroll for each of the peer's environments.
+    #: Passes over each rollout.
     ppo_epochs: int = 4
+    #: A rollout has an unroll of each of the peer's environments, or as many of each as it takes
+    #: to reach this many steps.
+    ppo_rollout_steps: int = 1
+    #: Steps in a minibatch, in place of `batch_size` unrolls; a model with memory gets whole
+    #: unrolls all the same. A minibatch still counts as `batch_size` toward `virtual_batch_size`.
+    ppo_minibatch_steps: int | None = None
     #: The probability ratio gains nothing beyond 1 plus or minus this.
     ppo_clip: float = 0.2
     #: The baseline gains nothing by moving further than this. Null or 0 turns that off.
@@ -135,12 +145,21 @@ class PpoConfig(ActorCriticConfig):
     #: Drop the rest of a rollout's epochs once an update's approximate KL is above this.
     target_kl: float | None = None
 
+    def rollout_unrolls(self: Any) -> int:
+        rounds = math.ceil(self.ppo_rollout_steps / (self.num_envs * self.unroll_length))
+        return int(rounds * self.num_envs)
+
+    def minibatch_steps(self) -> int:
+        return self.ppo_minibatch_steps or super().minibatch_steps()
+
     def check(self: Any) -> None:
         require_positive(self, "ppo_epochs", "ppo_clip", "target_kl")
+        require_positive(self, "ppo_rollout_steps", "ppo_minibatch_steps")
         require_positive(self, "ppo_clip_baseline", or_zero=True)
         require_between(self, 0, 1, "gae_lambda")
-        if self.num_envs % self.batch_size:
+        if not self.ppo_minibatch_steps and (unrolls := self.rollout_unrolls()) % self.batch_size:
             raise UserError(
-                f"PPO cuts its {self.num_envs} unrolls (actor_batch_size x num_actor_batches) into "
-                f"minibatches of batch_size, so {self.batch_size} does not fit. Use a divisor."
+                f"PPO cuts a rollout's {unrolls} unrolls into minibatches of batch_size unrolls, "
+                f"so {self.batch_size} does not fit. Use a divisor, or count in steps with "
+                "ppo_minibatch_steps."
             )

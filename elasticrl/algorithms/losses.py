@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 SMALLEST_ADVANTAGE_DEVIATION = 1e-3
-SMALLEST_REWARD_SCALE = 1e-2
 
 
 def impala_policy_loss(log_prob_t: Tensor, advantage_t: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 #: A reward counts as at most this many times the largest so far.
 REWARD_GROWTH = 10.0
+#: Unless several are this many times as large: then their unit has changed.
+LEAP = 1000.0
 #: A value is reported if it is this many times its limit.
 WILD = 10.0
 #: An entry that has hardly varied has a narrow limit, and must also be this far past it.
@@ -32,12 +34,15 @@ class Outliers:
     def counted_rewards(self, rewards: Tensor) -> Tensor:
         """Of `[T, B]`."""
         rewards = rewards.nan_to_num(0, 0, 0)
+        sizes = rewards.abs()
+        # A size that two environments reach, and two moments, is no outlier.
+        envs, moments = (_second_largest(sizes.amax(axis)) for axis in (0, 1))
         if largest := self._statistics[LARGEST_REWARD].mean:
-            return rewards.clamp(-REWARD_GROWTH * largest, REWARD_GROWTH * largest)
-        # None has been paid yet, so each environment is held against the others.
-        second = rewards.abs().amax(0).topk(min(2, rewards.shape[1])).values[-1]
-        limit = REWARD_GROWTH * torch.where(second > 0, second, 1.0)
-        return rewards.clamp(-limit, limit)
+            usual = torch.minimum(envs, moments)
+            usual = torch.where(usual > LEAP * largest, usual, largest)
+        else:  # none has been paid yet
+            usual = torch.where(envs > 0, envs, torch.where(moments > 0, moments, sizes.amax()))
+        return rewards.clamp(-REWARD_GROWTH * usual, REWARD_GROWTH * usual)
 
     def check_rewards(self, rewards: Tensor, counted: Tensor, env_ids: Tensor) -> None:
         self._report("a reward", rewards, rewards.abs() > WILD * counted.abs(), env_ids)
@@ -81,3 +86,7 @@ class Outliers:
                 "normaliser is limited, unless such values keep coming.",
                 *(found[0], what, found[1]),
             )
+
+
+def _second_largest(values: Tensor) -> Tensor:
+    return values.topk(min(2, len(values))).values[-1]

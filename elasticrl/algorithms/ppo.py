@@ -29,18 +29,17 @@ from elasticrl.stats import Statistics
 
 
 class Ppo(ActorCritic):
-    """A rollout has an unroll for each environment, and a minibatch the steps of `batch_size`.
+    """Each peer collects at its own pace, and does not act during its pass over a rollout.
 
-    Each peer collects at its own pace and does not act during its pass over a rollout. The pass
-    ends once the group has made as many updates as it has minibatches, or at `target_kl`.
+    The pass ends once the group has made as many updates as it has minibatches, or at `target_kl`.
     """
 
     Settings = PpoConfig
     config: PpoConfig
 
     def __init__(self, parts: Parts, config: PpoConfig) -> None:
-        super().__init__(parts, config, parts.num_envs)
-        self._minibatches = parts.num_envs // config.batch_size
+        super().__init__(parts, config, unrolls := config.rollout_unrolls())
+        self._minibatches = max(1, round(unrolls * config.unroll_length / config.minibatch_steps()))
         self._generator = torch.Generator()
         self._rollout: Unrolls | None = None
         self._whole_unrolls: list[Unrolls] = []
@@ -73,7 +72,7 @@ class Ppo(ActorCritic):
         normaliser = self._global_normaliser() or mean_and_deviation(advantages, acted)
         steps = advantages.numel() if acted is None else acted.sum().clamp(min=1)
         size = self.config.micro_batch_size
-        columns = size and size * advantages.shape[1] // batch.samples
+        columns = size and size * self.config.unroll_length // len(advantages)
         logged = {}
         for frames, state, _ in minibatch.split(columns):
             outputs, _ = self.runner.forward(frames, state)
@@ -91,11 +90,11 @@ class Ppo(ActorCritic):
         """On whole unrolls, each in its turn, since a minibatch has its steps shuffled."""
         if not self._whole_unrolls:
             return
-        unrolls = self._whole_unrolls[len(self._pending) % self._minibatches]
+        unrolls = self._whole_unrolls[len(self._pending) % len(self._whole_unrolls)]
         for frames, state, env_ids in unrolls.split(self.config.micro_batch_size):
             if terms := self.addons.losses(frames, self.runner.forward(frames, state)[0], taken):
                 present = presence(frames)
-                value = sum_of_means(terms, present) * env_ids.numel() / self.config.batch_size
+                value = sum_of_means(terms, present) * env_ids.numel() / unrolls.env_ids.numel()
                 # An add-on may only be measuring.
                 yield Loss(value.requires_grad_(), all_counted(terms, present))
 
@@ -113,7 +112,8 @@ class Ppo(ActorCritic):
     def _begin_pass(self, rollout: Unrolls) -> None:
         config, frames = self.config, rollout.frames
         self._uncounted = self._shape_rewards(rollout)
-        self._whole_unrolls = rollout.split(config.batch_size) if self.addons.have_losses else []
+        if self.addons.have_losses:
+            self._whole_unrolls = rollout.split(-(-rollout.env_ids.numel() // self._minibatches))
         values = frames["baseline"]
         # With every ratio at 1, V-trace's targets are the values plus GAE.
         targets = vtrace.from_importance_weights(
@@ -139,7 +139,7 @@ class Ppo(ActorCritic):
 
         for _ in range(config.ppo_epochs):
             order = torch.randperm(self._rollout.env_ids.shape[1], generator=self._generator)
-            self._pending.extend(order.chunk(self._minibatches))
+            self._pending.extend(order.tensor_split(min(self._minibatches, len(order))))
         self._updates_left = len(self._pending)
 
     def loss(self, frames: Tensors, outputs: Tensors, normaliser: Normaliser) -> Tensors:

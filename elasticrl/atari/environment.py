@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
+from elasticrl.envs.adapters.scoring import clipping_rewards
 from elasticrl.envs.config import EnvConfig
 from elasticrl.envs.factory import build_with_kwargs, find_spec
 from elasticrl.errors import UserError, import_extra, suggestion
@@ -71,8 +72,9 @@ def _make(name: str, game: str, settings: dict, overrides: dict, num_envs: int) 
     creator = import_extra("ale_py.vector_env", "atari").AtariVectorEnv
     # ale-py's own `episodic_life` starts a new game at each lost life, so no later life is played.
     fixed = {"episodic_life": False, "autoreset_mode": AutoresetMode.SAME_STEP}
-    build = partial(creator, game, num_envs, **settings | fixed)
-    return Games(build_with_kwargs(name, build, creator, overrides), settings["episodic_life"])
+    build = partial(creator, game, num_envs, **settings | fixed | {"reward_clipping": False})
+    games = Games(build_with_kwargs(name, build, creator, overrides), settings["episodic_life"])
+    return clipping_rewards(games) if settings["reward_clipping"] else games
 
 
 class Games(VectorWrapper):

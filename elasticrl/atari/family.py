@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 
 from elasticrl.atari.environment import atari_factory
+from elasticrl.defaults import IMAGES
 from elasticrl.envs.adapters.protocols import Step
 from elasticrl.envs.adapters.vectors import OneSlot
 from elasticrl.envs.family import Family
@@ -17,6 +18,15 @@ ATARI_SCREEN = (("img_height", 210), ("img_width", 160), ("grayscale", False), (
 
 
 class Atari(Family):
+    defaults = MappingProxyType(
+        IMAGES
+        | {
+            "num_actor_cpus": "all",
+            "rms_reward_norm": False,
+            "reward_clip": 1.0,
+            "entropy_cost": 0.025,
+        }
+    )
     evaluation_kwargs = MappingProxyType({"episodic_life": False})
     episode_name = "whole game"
     vectorized = True

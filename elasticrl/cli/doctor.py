@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     from elasticrl.reporting.text import printable
 
     status = 0
-    for subject, is_well, text in examine(config_from(args)):
+    for subject, is_well, text in examine(config_from(args, may_build=False)):
         verdict = {True: "ok", False: "FAILED", None: "skipped"}[is_well]
         print(f"{verdict:<9}{subject:<10}{printable(text)}", flush=True)
         status |= is_well is False

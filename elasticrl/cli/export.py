@@ -44,7 +44,6 @@ def run(args: argparse.Namespace) -> int:
 
 def _export(args: argparse.Namespace, folder: Path) -> None:
     from elasticrl.run.folder import read_checkpoint
-    from elasticrl.run.format import progress_of
     from elasticrl.saved import agent_of
     from elasticrl.sharing.export import drafting, write_export
 
@@ -55,7 +54,7 @@ def _export(args: argparse.Namespace, folder: Path) -> None:
             if args.video:
                 film = playing.record(agent, args, draft / f"replay.{args.video}")
             score = {"seed": args.seed, "greedy": args.greedy, **playing.measure(agent, args)}
-            withheld = write_export(agent, progress_of(checkpoint), score, draft, args.license)
+            withheld = write_export(agent, checkpoint, score, draft, args.license)
         if withheld:
             log.warning(
                 "Left out, as secret or pointing into this machine: %s.", ", ".join(withheld)

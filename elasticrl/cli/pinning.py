@@ -44,6 +44,6 @@ def is_secret_word(word: str) -> bool:
 
 def shared_names(args: argparse.Namespace, config: "Config") -> list[str]:
     """The keys that must differ from peer to peer, but that the user has fixed."""
-    another = config_from(args)
+    another = config_from(args, checked=False, among_others=True, may_build=False)
     keys = ("local_name", "localdir")
     return [key for key in keys if getattr(config, key) == getattr(another, key)]

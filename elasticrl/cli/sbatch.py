@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     given = [(name, getattr(args, name)) for name in _RESOURCES]
     passed, args.overrides = separate(args.passed_through, _keys(args))
     options = [f"--{name}={value}" for name, value in given if value is not None] + passed
-    config = config_from(args)
+    config = config_from(args, may_build=False)  # the environment may run only on the nodes
     if config.connect and (args.broker_option or not args.peers):
         raise UserError("With connect there is no broker job, for -n 0 or --broker-option to mean.")
     peers = _peers(args, config, options) if args.peers else None
@@ -102,7 +102,7 @@ def _keys(args: argparse.Namespace) -> list[str]:
 
     keys = naming_keys()
     naming = [word for word in args.passed_through if key_of(word) in keys]
-    config = config_from(args, *naming, checked=False, among_others=True)
+    config = config_from(args, *naming, checked=False, among_others=True, may_build=False)
     return [*config.to_flags(), *readers()]
 
 
@@ -164,7 +164,8 @@ def _submit(
     records = Records(savedir)
     if peers:
         check_folder(config)
-        records.claim(config.update_settings(also=["seed"]))
+        terms, defaults = config.update_settings(also=["seed"]), config.env_defaults
+        records.claim({key: each for key, each in terms.items() if defaults.get(key, ...) != each})
         file = config_file(args)
         record = record_code(records.folder, file, config.env.name.rpartition(":")[0])
         peers = peers._replace(variables={SUBMITTED_CODE: str(record)})

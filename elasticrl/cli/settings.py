@@ -18,7 +18,7 @@ def add_config_file_arguments(parser: argparse.ArgumentParser) -> None:
         "--config-name",
         "-cn",
         metavar="NAME",
-        help="a shipped config or one in --config-path (default: nethack)",
+        help="a shipped config or one in --config-path (default: as the environment chooses)",
     )
     parser.add_argument(
         "--config-path",
@@ -29,11 +29,11 @@ def add_config_file_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def config_from(args: argparse.Namespace, *more: str, **options: bool) -> "Config":
-    from elasticrl.config import DEFAULT_CONFIG, load_config
+    from elasticrl.config import DEFAULT_CONFIG
+    from elasticrl.defaults import load_settings
 
-    # With no file, the settings have their defaults, which are the default config's.
     name = args.config_name or (DEFAULT_CONFIG if args.config_path else None)
-    return load_config(name, args.config_path, [*args.overrides, *more], None, **options)
+    return load_settings(name, args.config_path, [*args.overrides, *more], None, **options)
 
 
 def config_file(args: argparse.Namespace) -> Path:

@@ -48,13 +48,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _train(args: argparse.Namespace, stop: StopRequest) -> bool:
-    config = config_from(args)
+    config = config_from(args, checked=False, among_others=True, may_build=False)
     gpus = visible_gpus if config.device in ("auto", "cuda") else list
     count = args.peers or config.local_peers
     if count == "auto":
         count = len(gpus()) or min(len(allowed_cores()), max(1, memory_limit() // BYTES_FOR_A_PEER))
     if count == 1 and not args.peers:
         return peer.train(args, stop)
+    config = config_from(args)
     return _supervise(args, config, share_out(count, allowed_cores(), gpus()), stop)
 
 

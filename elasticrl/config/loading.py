@@ -43,12 +43,23 @@ def load_config(
         checked: if false, only keys and types must be right.
         among_others: it is one job of several, so `unread` only lists such keys.
     """
-    file = find_config_file(name, folder) if name else None
-    written = _written_in(file) if file else Written({}, [])
-    filled = fill({"group": None} | written.values, overrides, changes or {})
+    written = written_in(name, folder)
+    return configured(written, overrides, changes or {}, checked=checked, among_others=among_others)
+
+
+def configured(
+    written: Written,
+    overrides: Sequence[str],
+    changes: Mapping[str, Any],
+    *,
+    checked: bool = True,
+    among_others: bool = False,
+) -> Config:
+    """`load_config`, for a file that has been read."""
+    filled = fill({"group": None} | written.values, overrides, changes)
     values = filled.values
-    if values["group"] is None and file:
-        values["group"] = file.stem
+    if values["group"] is None and written.name:
+        values["group"] = written.name
     elif values["group"] is None and "env" in filled.given:
         values["group"] = _group_for(filled.build(resolved(_with_uid(values))))
     if isinstance(values["savedir"], str) and is_url(named := as_path(values["savedir"])):
@@ -62,7 +73,7 @@ def load_config(
         require_read(unread)
     if checked:
         config.check()
-        refuse_overruled(config, [*(changes or ()), *map(key_of, overrides)])
+        refuse_overruled(config, [*changes, *map(key_of, overrides)])
     for key, path in config.paths().items():
         is_local = key == "localdir" and is_url(path)
         setattr(config, key, str(on_disk(path) if is_local else absolute(path)))
@@ -102,9 +113,11 @@ def is_a_forks(file: Path) -> bool:
     return bool(header and header["learner_state"].get("parent"))
 
 
-def _written_in(file: Path) -> Written:
+def written_in(name: str | None, folder: str | None) -> Written:
     """A fork's own file means the folder that it lies in, wherever that has been taken."""
-    written = composed(file)
+    if not name:
+        return Written({}, [])
+    written = composed(file := find_config_file(name, folder))
     if "savedir" in written.values and is_a_forks(file):
         written.values["savedir"] = uninterpolated(str(file.parent))
     return written

@@ -235,13 +235,17 @@ class Config(
     def environment_names(self) -> list[str]:
         return [name or self.env.name for name in task_names(self.tasks)] or [self.env.name]
 
+    def family(self, name: str) -> Any:
+        """The component behind an environment's name; None for a Gymnasium id."""
+        point = registry.registered("environments", name)
+        return self.outside.get(("environments", name)) or (point and point.load())
+
     def task_keys(self) -> set[str]:
         """Those that may change what an episode's return is."""
         keys = {"env", "tasks", "env_source"}
         for name in self.environment_names():
-            point = registry.registered("environments", name)
-            family = self.outside.get(("environments", name)) or (point and point.load())
-            keys |= {each.name for part in settings_of(family) for each in dataclasses.fields(part)}
+            parts = settings_of(self.family(name))
+            keys |= {each.name for part in parts for each in dataclasses.fields(part)}
         return keys
 
     def update_settings(

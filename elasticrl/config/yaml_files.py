@@ -35,6 +35,8 @@ class Written(NamedTuple):
     values: dict[str, Any]
     #: Those that the user's files set, and no shipped recipe.
     own_keys: list[str]
+    #: The file's, without its suffix.
+    name: str | None = None
 
 
 def shipped_configs() -> Path:
@@ -92,7 +94,8 @@ def composed(file: Path) -> Written:
     recipes = values.pop(_RECIPES, {})
     if not values:
         raise UserError(f"{file} holds no settings. Add some, or leave out --config-name.")
-    return Written(values, [key for key in values if recipes.get(key, ...) != values[key]])
+    own_keys = [key for key in values if recipes.get(key, ...) != values[key]]
+    return Written(values, own_keys, file.stem)
 
 
 def as_written(values: dict[str, Any]) -> str:

@@ -78,9 +78,11 @@ class TaskListConfig:
     rotate_tasks: bool = setting(True, agree=False, export=True)
     #: Not for you to set: a digest of an environment that a script or a lambda defines.
     env_source: str | None = setting(None, agree=False, export=True)
+    #: Not for you to set: the defaults that the environment chose, which a resumed run keeps.
+    env_defaults: dict[str, Any] = setting({}, agree=False)
 
     def keys_not_read(self) -> list[tuple[str, str]]:
-        return [("env_source", "elasticrl itself")]
+        return [(key, "elasticrl itself") for key in ("env_source", "env_defaults")]
 
     def check(self) -> None:
         if self.tasks == []:

@@ -14,6 +14,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from elasticrl.envs.adapters import protocols
+from elasticrl.envs.adapters.running import read_statistics
 from elasticrl.envs.adapters.wrappers import as_tuples, layers_of, signature_of
 from elasticrl.envs.config import EnvConfig
 from elasticrl.envs.doubts import doubts_about
@@ -48,7 +49,11 @@ def registering(specs: Mapping[str, EnvSpec], create_env: Callable[..., Any], *s
 
 
 def probe(
-    create_env: Callable[..., Any], vectorized: bool = False, keys: Sequence[str] = ()
+    create_env: Callable[..., Any],
+    vectorized: bool = False,
+    keys: Sequence[str] = (),
+    *,
+    quietly: bool = False,
 ) -> Spaces:
     """A pool's spaces, from one environment built here. `keys` keep only those, and the mask."""
     recipe = Recipe(create_env, num_envs=1, vectorized=vectorized, wants_mask=True)
@@ -62,12 +67,12 @@ def probe(
         for leaf in spaces.leaves:
             if hides_mask and leaf.key == MASK_KEY:
                 leaf.space = HiddenMask(0, 1, leaf.shape)
-        for warning in doubts_about(env.env, list(spaces.leaves), env.first_observation):
+        doubts = doubts_about(env.env, list(spaces.leaves), env.first_observation)
+        for warning in () if quietly else doubts:
             log.warning("%s", warning)
         specs = (vars(layer).get("spec") for layer in layers_of(env.env))
-        spaces = dataclasses.replace(
-            spaces, ids=tuple(s.id for s in specs if isinstance(s, EnvSpec))
-        )
+        ids = tuple(each.id for each in specs if isinstance(each, EnvSpec))
+        spaces = dataclasses.replace(spaces, ids=ids, has_statistics=bool(read_statistics(env.env)))
     finally:
         protocols.close(env.env)
     if spaces.action is None:

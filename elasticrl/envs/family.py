@@ -36,6 +36,9 @@ class Family:
 
     #: What `elasticrl.train` uses when it is given neither a recipe nor a model.
     default_model = "auto"
+    #: Settings for a run that has no recipe, over the keys' own defaults. With None, the kind of
+    #: the spaces chooses them.
+    defaults: Mapping[str, Any] | None = None
     #: Laid over `env.kwargs` when a policy is scored or filmed.
     evaluation_kwargs: Mapping[str, Any] = MappingProxyType({})
     #: What messages call one episode of such play.

@@ -1,5 +1,6 @@
 """`model=auto`: a CNN for each image, an MLP for everything else, and optionally an LSTM."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -90,11 +91,12 @@ class AutoModel(Model):
         middle, reach = middle_and_reach(actions)
         outputs = options + len(middle)
         # The spread of continuous actions is learned, but the same in all states.
-        self.log_std = nn.Parameter(torch.zeros(len(middle))) if len(middle) else None
         self.is_outdated = bool(len(middle)) and config.auto_version == 1
-        self.scaling = None
-        if len(middle) and not self.is_outdated:
+        self.scaling, spread = None, math.log(config.initial_deviation)
+        if len(middle) and config.scale_actions and not self.is_outdated:
             self.scaling = ActionScaling(options, middle, reach)
+            spread = math.log(2 * config.initial_deviation) / SPREAD_GAIN
+        self.log_std = nn.Parameter(torch.full(middle.shape, spread)) if len(middle) else None
         self.policy = orthogonal(nn.Linear(width, outputs), gain=0.01)
         self.baseline = orthogonal(nn.Linear(width, 1), gain=1.0)
 

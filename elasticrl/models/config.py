@@ -55,3 +55,11 @@ class AutoConfig(LstmConfig, LayersConfig, ModelConfig):
     #: Scale vectors by the group's running mean and deviation, and take the background off large
     #: images. Vectors that are not float32, or have wide bounds, are scaled anyway.
     normalize_observations: bool = False
+    #: Measure continuous actions from the middle of their bounds, in halves of their range, and
+    #: let their deviation learn faster. False leaves the outputs as they are, as CleanRL does.
+    scale_actions: bool = True
+    #: The standard deviation that continuous actions start with, in that measure.
+    initial_deviation: float = 0.5
+
+    def check(self) -> None:
+        require_positive(self, "initial_deviation")

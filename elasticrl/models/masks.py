@@ -23,10 +23,9 @@ class Masks:
         cls, observations: spaces.Dict, distribution: Distribution, environment: str
     ) -> "Masks | None":
         """None if there is no mask to apply."""
-        for key in observations:
-            if str(key).endswith(f"/{MASK_KEY}"):
-                log.warning("'%s' is not applied: a mask must be at the observation's top.", key)
         if MASK_KEY not in observations.spaces:
+            for key in (each for each in observations if str(each).endswith(f"/{MASK_KEY}")):
+                log.warning("'%s' is not applied: put the mask at the observation's top.", key)
             return None
         if not distribution.choices:
             log.warning("The %s of %s is not applied to continuous actions.", MASK_KEY, environment)

@@ -90,6 +90,9 @@ class ObservationNormaliser(Numbers):
         moments = ([PRIOR_SAMPLES, mean, (PRIOR_SAMPLES - 1) / scale**2] for mean, scale in pairs)
         return dict(zip(self._names, moments, strict=True))
 
+    def is_measured_in(self, statistics: Statistics) -> bool:
+        return any(name in statistics.moments for name in self._names)
+
     def follow(self, statistics: Statistics) -> None:
         moments = [statistics[name] for name in self._names]
         if moments[0].n > 1:

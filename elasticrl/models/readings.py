@@ -56,7 +56,7 @@ def reading_of(key: str, space: Space, normalise: bool, version: int) -> Reading
     if version == 1:
         return _first_reading(key, space, box, normalise)
     side, axes = min(sides(box.shape)), len(box.shape)
-    if side >= SMALLEST_SIDE:
+    if is_image(box):
         return _image(key, box, normalise and version > 2)
     has_codes = _is_symbolic(box) and not isinstance(space, MultiBinary)
     is_grid = has_codes and _range(box)[1] > 2
@@ -69,6 +69,11 @@ def reading_of(key: str, space: Space, normalise: bool, version: int) -> Reading
     if has_codes and (axes == 2 or isinstance(space, MultiDiscrete)):
         return _symbols(key, box, Symbols, "symbols")
     return cells() if is_grid and axes > 2 else _numbers(key, box, normalise)
+
+
+def is_image(space: Space) -> bool:
+    """One that is large enough for `NatureCNN`."""
+    return isinstance(space, Box) and min(sides(space.shape)) >= SMALLEST_SIDE
 
 
 def _first_reading(key: str, space: Space, box: Box, normalise: bool) -> Reading:

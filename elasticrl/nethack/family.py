@@ -1,6 +1,7 @@
 """NetHack's tasks and MiniHack's as families of environments."""
 
 from collections.abc import Callable
+from types import MappingProxyType
 from typing import Any
 
 from elasticrl.envs.family import Family
@@ -13,6 +14,7 @@ from elasticrl.nethack.results import describe
 class NetHack(Family):
     Settings = NetHackConfig
     default_model = "CDGPT5"
+    defaults = MappingProxyType({})  # the keys' own are hihack's
 
     def factory(self) -> Callable[..., Any]:
         env = self.config.env

@@ -82,6 +82,7 @@ class NetHackEnv(gym.Env):
             random.setstate(outside)
         self._code.share()
         self._steps = self._frozen_steps = 0
+        self._own_return = 0.0
         self._stats = self._arrays["blstats"].tolist()
         self._logged_bytes = self._xlogfile().stat().st_size
         if self._observer:
@@ -92,6 +93,7 @@ class NetHackEnv(gym.Env):
 
     def step(self, action: int) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, _, info = self._step(action)
+        self._own_return += reward
         discovered = self._observer.observe(action) if self._observer else 0
         observation = observation | self._added
         stats = self._arrays["blstats"].tolist()
@@ -119,6 +121,11 @@ class NetHackEnv(gym.Env):
             observation = {key: array.copy() for key, array in observation.items()}
             self.game._quit_game(self.game.last_observation, False)
         return observation, reward, not truncated, truncated, summary
+
+    def take_own_return(self) -> float:
+        """The task's rewards since the last call, with no shaping and no penalty."""
+        total, self._own_return = self._own_return, 0.0
+        return total
 
     def render(self) -> Any:
         if not {"tty_chars", "tty_colors"} <= self._arrays.keys():

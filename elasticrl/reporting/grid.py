@@ -30,6 +30,7 @@ INCIDENTAL = frozenset(
             for each in dataclasses.fields(part)
         ),
         *("seed", "connect", "connect_timeout", "advertise_host", "ports", "auto_version"),
+        "env_defaults",
     ]
 )
 #: As a setting of a fork: the steps of its parent.
@@ -135,7 +136,8 @@ def _contains(run: Described, other: Described) -> bool:
 
 def differing_keys(runs: Collection[Settings]) -> list[str]:
     """A key that a run lacks altogether is from another release or component, and tells nothing."""
-    keys = dict.fromkeys(key for run in runs for key in run if key not in INCIDENTAL)
+    keys = dict.fromkeys(key for run in runs for key in run)
+    keys = {key: None for key in keys if key.partition(".")[0] not in INCIDENTAL}
     return [
         key
         for key in keys

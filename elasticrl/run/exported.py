@@ -88,6 +88,7 @@ def read_exported(folder: Path) -> dict[str, Any]:
             *(folder, ", ".join(map(str, withheld))),
         )
     state = {"model": weights, "progress": described["progress"]}
+    state |= {key: described[key] for key in ("spaces", "wrapper_statistics") if key in described}
     return {"learner_state": state, "flags": described["flags"], "seal": described.get("seal")}
 
 

@@ -43,6 +43,8 @@ class Bookkeeping:
     num_previous_leaders: int = 0
     #: Of a fork: the `checkpoint` that it began from, with its `run_id`, `version` and `steps`.
     parent: dict[str, Any] | None = None
+    #: The running statistics of one environment's wrappers.
+    wrapper_statistics: dict[str, Any] | None = None
 
 
 def read_file(path: Path, *, header_only: bool = False) -> Checkpoint:
@@ -153,6 +155,7 @@ def _in_current_layout(loaded: Any, path: Path) -> Checkpoint:
 def _check_parts(state: dict[str, Any], flags: Any, path: Path) -> None:
     mappings = {"flags": flags, "env": flags.get("env", {}) if isinstance(flags, dict) else {}}
     mappings |= {key: state[key] for key in _MAPPINGS if key in state}
+    mappings |= {key: state[key] for key in ("spaces", "wrapper_statistics") if state.get(key)}
     if isinstance(optimizer := state.get("optimizer"), dict):
         groups = optimizer.get("param_groups")
         mappings["optimizer's state"] = optimizer.get("state")

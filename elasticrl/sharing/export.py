@@ -7,15 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from elasticrl.cluster import Progress
 from elasticrl.errors import UserError
 from elasticrl.files import CHECKPOINT
 from elasticrl.run.exported import EXPORTED_CONFIG, EXPORTED_WEIGHTS, write_exported
+from elasticrl.run.format import Checkpoint, progress_of
 from elasticrl.run.seal import seal_of
 from elasticrl.saved import Agent
 from elasticrl.sharing.card import model_card
 from elasticrl.sharing.flags import public_flags
 from elasticrl.sharing.video import FORMATS
+from elasticrl.trained import recorded_spaces
 
 CARD = "README.md"
 REPLAYS = tuple(f"replay.{kind}" for kind in FORMATS)
@@ -54,7 +55,7 @@ def drafting(folder: Path, overwrite: bool = False) -> Iterator[Path]:
 
 def write_export(
     agent: Agent,
-    progress: Progress,
+    checkpoint: Checkpoint,
     evaluation: dict[str, Any],
     folder: Path,
     license_id: str | None = None,
@@ -66,6 +67,7 @@ def write_export(
     if "tasks" in withheld:  # whose labels are in each episode's record
         brief = [{key: each[key] for key in ("return", "length")} for each in evaluation["records"]]
         evaluation = evaluation | {"records": brief}
+    progress = progress_of(checkpoint)
     about = {
         "parameters": sum(parameter.numel() for parameter in agent.model.parameters()),
         "progress": {"version": progress.version, "steps": progress.steps},
@@ -73,6 +75,8 @@ def write_export(
         "withheld": withheld,
         "flags": flags,
         "seal": None if agent.config.doubts.values else seal_of(flags),
+        "spaces": recorded_spaces(checkpoint),
+        "wrapper_statistics": checkpoint["learner_state"].get("wrapper_statistics"),
         "evaluation": evaluation,
     }
     with _writing(folder):

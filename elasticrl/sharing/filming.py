@@ -1,5 +1,6 @@
 """Films an agent as it plays."""
 
+import itertools
 import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -60,15 +61,15 @@ def film(
 def _moments(env: Any, player: Player, seed: int) -> Iterator[float | None]:
     """Pauses whenever there is something new to see. At an episode's end it gives the return."""
     reward = 0.0
-    while True:
-        observation, info = env.reset(seed=seed)
-        seed, total, first, done = seed + 1, 0.0, True, False
+    for own_seed in itertools.count(seed):
+        game = protocols.Single(env, own_seed, wants_mask=True)
+        observation, total, steps, done = game.first_observation, 0.0, 0, False
         while not done:
             yield None
-            observation, paid, *ends, info = env.step(player(observation, reward, first, info))
-            reward, first, done = protocols.as_reward(paid), False, any(ends)
-            total += reward
-        yield total
+            observation, paid, *ends, _ = game.step(player(observation, reward, not steps))
+            reward, steps = protocols.as_reward(paid), steps + 1
+            total, done = total + reward, any(ends) or steps >= game.time_limit
+        yield game.take_own_return() if game.take_own_return else total
 
 
 def _team_moments(env: Any, player: Player, seed: int) -> Iterator[float | None]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import gymnasium
@@ -11,6 +11,7 @@ import numpy as np
 from elasticrl.catalog import family_of, single_tasks, with_wrappers
 from elasticrl.config import Config
 from elasticrl.envs.adapters import protocols
+from elasticrl.envs.adapters.scoring import counting_own_reward
 from elasticrl.envs.adapters.task_list import TaskList
 from elasticrl.envs.pool.builder import summary
 from elasticrl.errors import RunError, UserError
@@ -24,7 +25,7 @@ def open_stage(agent: Agent) -> Iterator[Any]:
     stages = {label: partial(_stage, each) for label, each in single_tasks(config).items()}
     env = TaskList(stages, spaces, config.rotate_tasks) if stages else _stage(config)
     try:
-        yield env
+        yield reduce(lambda each, adjust: adjust(each), agent.task.adjustments, env)
     finally:
         protocols.close(env)
 
@@ -50,4 +51,5 @@ def draw(env: Any, name: str) -> np.ndarray:
 
 def _stage(config: Config) -> Any:
     family = family_of(config)
-    return with_wrappers(config, family.with_kwargs(**family.evaluation_kwargs).stage)()
+    stage = partial(counting_own_reward, family.with_kwargs(**family.evaluation_kwargs).stage)
+    return with_wrappers(config, stage)()

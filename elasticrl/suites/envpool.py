@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from elasticrl.envs.adapters.scoring import clipping_rewards
 from elasticrl.envs.adapters.vectors import OneSlot
 from elasticrl.envs.family import Family
 from elasticrl.envs.pool.builder import summary
@@ -27,8 +28,8 @@ class Envpool(Family):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        aids = (key for key in ("episodic_life", "reward_clip") if config.env.kwargs.get(key))
-        self.evaluation_kwargs = MappingProxyType(dict.fromkeys(aids, False))
+        if config.env.kwargs.get("episodic_life"):
+            self.evaluation_kwargs = MappingProxyType({"episodic_life": False})
 
     def factory(self) -> Callable[..., Any]:
         envpool, env = import_extra("envpool", "envpool"), self.config.env
@@ -46,10 +47,16 @@ class Envpool(Family):
         # Some of its tasks pass over a limit, or call an end on the last step a truncation.
         limit = env.max_episode_steps or env.kwargs.get("max_episode_steps")
         beyond = {"max_episode_steps": limit + 1} if limit else {}
-        return partial(Slots, task, {"num_threads": 1} | env.kwargs | beyond, limit or math.inf)
+        return partial(_make, task, {"num_threads": 1} | env.kwargs | beyond, limit or math.inf)
 
     def stage(self) -> Any:
         return OneSlot(self.with_kwargs(render_mode="rgb_array").factory()(1))
+
+
+def _make(task: str, kwargs: dict[str, Any], limit: float, num_envs: int) -> VectorEnv:
+    if not kwargs.get("reward_clip"):
+        return Slots(task, kwargs, limit, num_envs)
+    return clipping_rewards(Slots(task, kwargs | {"reward_clip": False}, limit, num_envs))
 
 
 class Slots(VectorEnv):

@@ -10,12 +10,13 @@ from typing import Any, Literal
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from elasticrl.config import DEFAULT_CONFIG, Config, load_config
+from elasticrl.config import DEFAULT_CONFIG, Config
 from elasticrl.config.filling import naming_keys
 from elasticrl.config.overrides import key_of
 from elasticrl.config.unread import excuses, require_read
 from elasticrl.config.values import build, key_types, settled
 from elasticrl.config.yaml_files import config_options, find_config_file, read_yaml
+from elasticrl.defaults import load_settings
 from elasticrl.errors import UserError, require_between, require_positive
 from elasticrl.sweep.space import Dimension, as_overrides, read_dimension
 
@@ -97,7 +98,7 @@ class Plan:
     def config(self, values: dict[str, Any], *, checked: bool = True) -> Config:
         """Raises UserError if the values do not go together."""
         file, words = self._file, [*self.fixed, *as_overrides(values)]
-        return load_config(file.name, str(file.parent), words, checked=checked, among_others=True)
+        return load_settings(file.name, str(file.parent), words, checked=checked, among_others=True)
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for scores to be comparable."""

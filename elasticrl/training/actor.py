@@ -44,6 +44,8 @@ class Actor:
         self.batch_size = config.actor_batch_size
         self.device = runner.device
         self.stopwatch = Stopwatch()
+        #: Called as statistics are taken, if there has been a step since the last time.
+        self.after_stepping: Callable[[], None] = lambda: None
         self._pool = pool
         self._runner = runner
         self._observe = observe
@@ -135,7 +137,9 @@ class Actor:
 
     def take_statistics(self) -> Statistics:
         """Of the steps since the last call."""
-        return self._tally.take()
+        if (taken := self._tally.take()).total("env_act_steps"):
+            self.after_stepping()
+        return taken
 
     def clear_non_finite_memory(self) -> None:
         with self.stream.apart(), self.stream.entered():

@@ -18,8 +18,6 @@ from elasticrl.config import Config
 from elasticrl.config.schedules import Schedules
 from elasticrl.config.stored import as_resumed, stored_beside, with_model_of
 from elasticrl.envs.seeding import global_generators
-from elasticrl.envs.spaces.finding import in_words
-from elasticrl.envs.spaces.masks import MASK_KEY
 from elasticrl.errors import UserError
 from elasticrl.hardware.machine import gibibytes, memory_limit
 from elasticrl.models.auto import is_outdated
@@ -32,6 +30,7 @@ from elasticrl.run.format import Checkpoint, misfit
 from elasticrl.run.identity import Change, Identity, identity_of
 from elasticrl.saved import load_weights, without_sources
 from elasticrl.stats import Statistics
+from elasticrl.trained import in_trained_order, spaces_in_words
 from elasticrl.training.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -61,7 +60,7 @@ def assemble(config: Config, resumed: Checkpoint | None, device: torch.device) -
     if config.seed is not None:
         torch.manual_seed(config.seed)
     with global_generators(config.seed):
-        task = find_task(config)
+        task = in_trained_order(find_task(config), source) if source else find_task(config)
         model = build_model(without_sources(config) if source else config, task)
     if not is_outdated(model):  # so that peers which have not seen the checkpoint agree
         config = config.changed(auto_version=AUTO_VERSION)
@@ -89,9 +88,9 @@ def assemble(config: Config, resumed: Checkpoint | None, device: torch.device) -
     replica = Replica(parts, _algorithm(schedules.config, parts), schedules)
     if task.agents:
         _check_teams(config, task.agents, replica.algorithm)
-    read = {key: task.observations[key] for key in runner.model_keys if key != MASK_KEY}
-    words = {f"the observation {key}": in_words(space) for key, space in read.items()}
-    words["the action space"] = in_words(task.actions)
+    words = spaces_in_words(task, runner.model_keys)
+    if source:
+        replica.books.wrapper_statistics = source["learner_state"].get("wrapper_statistics")
     replica.identity = Identity(seed=config.seed, spaces=words)
     if resumed:
         run = dataclasses.replace(identity_of(resumed), spaces=words).changed(changes)
@@ -102,6 +101,7 @@ def assemble(config: Config, resumed: Checkpoint | None, device: torch.device) -
 
 def _warn_of_overruled(asked: Config, taken: Config) -> None:
     usual = type(asked)(model=family_of(asked).default_model).model_settings()
+    usual |= asked.env_defaults
     for key, value in taken.model_settings().items():
         if (own := getattr(asked, key, value)) not in (value, usual.get(key), "auto"):
             log.warning("%s=%s gives way to the warm start's, %s.", key, own, value)

@@ -13,6 +13,7 @@ from elasticrl.algorithms.optimizers.named import arithmetic_fingerprint
 from elasticrl.catalog import find_task
 from elasticrl.config import Config
 from elasticrl.config.stored import check_resume, lease_folder
+from elasticrl.defaults import in_words
 from elasticrl.errors import RunError, UserError, cause_of, unwritable_savedir
 from elasticrl.evaluation.periodic import Evaluator
 from elasticrl.files import CHECKPOINT, as_path
@@ -217,6 +218,8 @@ def _make_peer(
         *(config.local_name, config.model, f"{replica.runner.model_size:,}", config.env.name),
         *(device, vtrace.implementation(device), config.savedir),
     )
+    if defaults := in_words(config):
+        log.info("%s", defaults)
     if readings := readings_in_words(model):
         log.info("The model reads %s.", readings)
     if unused := config.keys_set_in_vain():

@@ -36,6 +36,7 @@ def missing_need(assembly: Assembly) -> str | None:
         "swarm_states=0": not config.swarm_states,
         "a single task": not config.tasks,
         "an environment of one agent": not task.agents,
+        "wrappers that keep no running statistics": not task.has_statistics,
         "an environment without action masks": not runner.masks,
         "actions that are one Discrete, or all continuous": (
             type(runner.distribution) in (Categorical, Gaussian)

@@ -1,7 +1,7 @@
 """Decides each setting that is `auto`, and starts a peer's environments, actor and learner."""
 
 import zlib
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -10,14 +10,17 @@ import torch
 
 from elasticrl.config import Config
 from elasticrl.envs import EnvPool
+from elasticrl.envs.adapters.running import read_statistics
 from elasticrl.envs.adapters.swarming import Swarming
 from elasticrl.envs.spaces.actions import options_of, parts_of
-from elasticrl.errors import UserError
+from elasticrl.errors import RunError, UserError
 from elasticrl.hardware.machine import available_cores
+from elasticrl.trained import with_wrappers_statistics
 from elasticrl.training.actor import Actor
 from elasticrl.training.assembly import Assembly
 from elasticrl.training.learner import Learner
 from elasticrl.training.peer import Peer
+from elasticrl.training.replica import Replica
 from elasticrl.training.resources import SMALLEST_MODEL_WORTH_A_THREAD, CorePlan, plan_cores
 from elasticrl.training.symptoms import Symptoms
 from elasticrl.training.unroll_actor import UnrollActor, missing_need
@@ -82,6 +85,7 @@ def _start_actor(
         return stack.enter_context(closing(UnrollActor(assembly, plan.cores.workers, env_seed)))
     if not replica.algorithm.needs_environments:
         return None
+    task = with_wrappers_statistics(task, replica.books.wrapper_statistics)
     pool = EnvPool(
         partial(Swarming, task.create_env) if config.swarm_states else task.create_env,
         plan.cores.workers,
@@ -96,7 +100,17 @@ def _start_actor(
     )
     stack.enter_context(pool)
     own_stream = plan.cores.overlap_acting and config.acting_stream
-    return Actor(pool, replica.runner, config, action_seed, replica.algorithm.observe, own_stream)
+    actor = Actor(pool, replica.runner, config, action_seed, replica.algorithm.observe, own_stream)
+    if task.has_statistics:
+        asked = range(min(len(config.tasks or [0]), config.num_envs))
+        actor.after_stepping = partial(_keep_statistics, pool, asked, replica)
+    return actor
+
+
+def _keep_statistics(pool: EnvPool, env_ids: range, replica: Replica) -> None:
+    with suppress(RunError):  # if that is the end of the pool, its next step says so
+        for found in pool.call(read_statistics, env_ids=env_ids):
+            replica.books.wrapper_statistics = (replica.books.wrapper_statistics or {}) | found
 
 
 def _seeds(config: Config, peer: Peer) -> list[int]:

@@ -2,12 +2,15 @@ import copy
 
 import pytest
 import torch
+from gymnasium import spaces
 from torch import nn
 
 from elasticrl.algorithms.config import OptimizerConfig
 from elasticrl.algorithms.optimizers.clipped import ClippedAdam
 from elasticrl.algorithms.optimizers.named import arithmetic_fingerprint, build_optimizer
-from elasticrl.config import Config
+from elasticrl.config import Config, load_config
+from elasticrl.training.assembly import assemble
+from tests.toys import Toy
 
 CONFIG = OptimizerConfig(adam_learning_rate=0.01, grad_norm_clipping=4)
 
@@ -81,10 +84,10 @@ class Grouped(nn.Sequential):
 def torchs_own(name, twin):
     """As a user would set them up."""
     slow = {"lr": 0.005, "weight_decay": 0.0}
-    groups = [{"params": twin[0].parameters(), **slow}, {"params": twin[2].parameters()}]
+    groups = [{"params": twin[0].parameters(), **slow}, {"params": twin[2:].parameters()}]
     usual = {"lr": 0.01, "weight_decay": 0.1}
     if name == "muon":
-        groups[1]["params"] = [twin[2].bias]
+        groups[1]["params"] = [twin[2].bias, *twin[3].parameters()]
         muon = torch.optim.Muon([twin[2].weight], adjust_lr_fn="match_rms_adamw", **usual)
         return [muon, torch.optim.AdamW(groups, eps=1e-7, **usual)]
     kind, options = {
@@ -99,7 +102,9 @@ def torchs_own(name, twin):
 @pytest.mark.parametrize("name", ["adam", "adamw", "rmsprop", "muon", "torch.optim:SGD"])
 def test_each_optimizer_is_torchs_own_with_groups_and_resumes_bit_for_bit(name):
     config = Config(optimizer=name, adam_learning_rate=0.01, weight_decay=0.1, rms_momentum=0.5)
-    model, twin = Grouped(*network()), network()
+    torch.manual_seed(0)
+    head = nn.Linear(300, 3)
+    model, twin = Grouped(*network(), head), network().append(copy.deepcopy(head))
     ours, theirs = build_optimizer([model], config), torchs_own(name, twin)
     for _ in range(3):
         give_gradients(0.001, model, twin)
@@ -116,6 +121,40 @@ def test_each_optimizer_is_torchs_own_with_groups_and_resumes_bit_for_bit(name):
         optimizer.step(0)
     both = ([*model.parameters(), *ours.moments()], [*other.parameters(), *resumed.moments()])
     torch.testing.assert_close(*both, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "hidden"),
+    [
+        (["env.name=Taxi-v3", "hidden_size=32"], ["trunk.mlp.0", "trunk.mlp.1"]),
+        (["use_lstm=true", "hidden_layers=1"], ["trunk.mlp.0", "core", "core"]),
+        (
+            ["env.name=tests.algorithms.test_optimizer:Piano", "separate_baseline=true"],
+            ["trunk.mlp.0", "trunk.mlp.1", "baseline_trunk.mlp.0", "baseline_trunk.mlp.1"],
+        ),
+    ],
+)
+def test_muon_gets_only_hidden_layers(settings, hidden):
+    config = load_config("debug", None, ["optimizer=muon", *settings])
+    replica = assemble(config, None, torch.device("cpu")).replica
+    model, optimizer = replica.runner.model, replica.algorithm.optimizer
+    give_gradients(1.0, model)
+    optimizer.step(0)
+    names = [name.rpartition(".")[0] for name, _ in model.named_parameters()]
+    saved = optimizer.state_dict()
+    assert [names[n] for n, each in saved["state"].items() if "momentum_buffer" in each] == hidden
+
+    for number, each in enumerate(model.parameters()):  # as when it took every matrix
+        if each.ndim == 2:
+            saved["state"][number] = {"momentum_buffer": torch.ones_like(each)}
+    optimizer.load_state_dict(saved)
+    assert optimizer.step(0).isfinite()
+
+
+class Piano(Toy):
+    """It has as many keys as a hidden layer has units."""
+
+    action_space = spaces.Discrete(16)
 
 
 class Counting(torch.optim.Optimizer):

@@ -120,3 +120,33 @@ def test_a_pass_ends_with_the_groups_updates_or_at_the_target_kl(kl, updates):
             assert algorithm.has_batch()
             algorithm.apply(0, committed(kl))
         assert algorithm.wants_experience()
+
+
+@pytest.mark.parametrize(
+    ("settings", "shape", "count"),
+    [
+        (["unroll_length=2048"], (1, 64), 32),
+        (["unroll_length=16", "ppo_rollout_steps=250"], (1, 64), 4),
+        (["unroll_length=16", "ppo_rollout_steps=256", "use_lstm=true"], (16, 4), 4),
+        (["unroll_length=128", "use_lstm=true"], (128, 1), 1),
+    ],
+)
+def test_minibatches_and_rollouts_are_counted_in_steps(settings, shape, count):
+    alone = ("actor_batch_size=1", "num_actor_batches=1", "ppo_minibatch_steps=64", "ppo_epochs=1")
+    with acting(*PPO, "env.name=tests.toys:Counter-v0", *alone, *settings) as (actor, replica):
+        collect(actor, algorithm := replica.algorithm)
+        batches = []
+        while algorithm.has_batch():
+            batches.append(algorithm.next_batch().data.frames)
+    assert [each["done"].shape for each in batches] == [shape] * count
+    ages = torch.cat([each["state"][..., 1].flatten() for each in batches])
+    assert sorted(ages.tolist()) == list(range(len(ages)))
+
+
+@pytest.mark.parametrize(("scaled", "deviation"), [("true", 1.6), ("false", 0.8)])
+def test_the_initial_deviation_is_in_half_ranges_or_as_it_is(scaled, deviation):
+    settings = ("env.name=Pendulum-v1", "initial_deviation=0.8", f"scale_actions={scaled}")
+    with acting(*PPO, "batch_size=6", *settings) as (actor, replica):
+        collect(actor, replica.algorithm)
+        logits = replica.algorithm.next_batch().data.frames["policy_logits"]
+    assert logits[..., 1].exp().unique().tolist() == pytest.approx([deviation])

@@ -10,9 +10,11 @@ from gymnasium import spaces
 
 import elasticrl
 from elasticrl.addons.e3b import BONUS
+from elasticrl.catalog import find_task
 from elasticrl.config import load_config
 from elasticrl.errors import UserError
 from elasticrl.saved import load_agent
+from elasticrl.sharing.filming import film
 from elasticrl.training.assembly import assemble
 from tests.integration.lab import free_address
 from tests.toys import Toy
@@ -176,3 +178,109 @@ def test_every_process_builds_what_the_script_has_registered(lab, env):
         print("scores", logged, run.evaluations[0]["mean_return"])
     """
     assert "scores 5.0 5.0" in lab.start("script", "-c", script).wait()
+
+
+def clipped_above(num_envs):
+    slots = gymnasium.vector.SyncVectorEnv([Salary] * num_envs)
+    return gymnasium.wrappers.vector.ClipReward(slots, -1, 1)
+
+
+def clipped_within(num_envs):
+    make = lambda: gymnasium.wrappers.ClipReward(Salary(), -1, 1)  # noqa: E731
+    return gymnasium.vector.SyncVectorEnv([make] * num_envs, autoreset_mode="SameStep")
+
+
+def locked(num_envs):
+    return gymnasium.vector.SyncVectorEnv([Locks] * num_envs)
+
+
+@pytest.mark.parametrize(
+    ("settings", "score"),
+    [
+        ({"env": {"name": clipped_above, "vectorized": True}}, 50),
+        ({"env": {"name": clipped_within, "vectorized": True}}, 50),
+        ({"env": {"name": locked, "vectorized": True}}, 0),
+        ({"env": {"vectorized": False}, "tasks": [f"{__name__}:Locks"]}, 0),
+    ],
+)
+def test_scores_and_masks_hold_in_vectors_and_lists(solo, settings, score):
+    run = elasticrl.train("debug", total_steps=160, **settings)
+    assert run.metrics[-1]["global/mean_episode_return"] == score
+    assert run.agent.evaluate(6) == [score] * 6
+
+
+class DrawnLocks(Locks):
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    render_mode = "rgb_array"
+
+    def advance(self, action):
+        reward, is_over = super().advance(action)
+        return reward + 5, is_over
+
+    def render(self):
+        return np.zeros((16, 16, 3), np.uint8)
+
+
+def test_a_film_is_masked_and_scored_as_an_evaluation_is(solo, tmp_path):
+    run = elasticrl.train("debug", env={"name": DrawnLocks, "wrappers": [CLIP]}, total_steps=32)
+    assert film(run.agent, tmp_path / "film.gif", episodes=4).returns == [25] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "shaped"),
+    [
+        ("score", ["reward_explore=1", "penalty_time=-3", "env.max_episode_steps=60"]),
+        ("ALE/SpaceInvaders-v5", ["env.kwargs.reward_clipping=true"]),
+        ("envpool/SpaceInvaders-v5", ["env.kwargs.reward_clip=true"]),
+    ],
+)
+def test_no_setting_of_a_suite_shapes_its_score(name, shaped):
+    def play(*words):
+        task = find_task(load_config("debug", None, [f"env.name={name}", "env.vectorized=false", *words]))
+        actions, paid = np.random.default_rng(0), 0.0
+        with elasticrl.EnvPool(task.create_env, 0, 1, 1, seed=1, vectorized=task.vectorized) as pool:
+            pool.step(0).arrays()
+            while not (result := pool.step(0, actions.integers(6, size=1)).arrays()).done[0]:
+                paid += result.reward[0]
+            return paid + result.reward[0], result.episode_return[0]
+
+    paid, score = play(*shaped)
+    assert paid != score
+    assert (score, score) == pytest.approx(play(*shaped[2:]), abs=1e-4)
+
+
+class Echo(Toy):
+    """Eight steps, each of which pays for repeating what it shows. Its unit may change."""
+
+    def __init__(self, pay=1.0, first=None):
+        self.pay, self.first, self.age, self.hits = pay, first or pay, 0, 0
+
+    def begin(self):
+        self.cue, self.hits = int(self.np_random.integers(2)), 0
+
+    def observe(self):
+        return self.cue, 0
+
+    def advance(self, action):
+        self.age += 1
+        is_late = self.age > 150
+        hit = action == self.cue if is_late or self.first == self.pay else self.t % 2 == 0
+        self.hits += hit
+        self.cue = int(self.np_random.integers(2))
+        return hit * (self.pay if is_late else self.first), self.t == 8
+
+    def info(self):
+        return {"hits": self.hits}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kwargs",
+    [{"pay": 1e-6}, {"pay": 1e-30}, {"pay": 1e20}, {"first": 1.0, "pay": 1e-6}, {"first": 1.0, "pay": 1e20}],
+)
+def test_the_rewards_unit_does_not_matter(solo, kwargs):
+    steps = 1e5 if "first" in kwargs else 4e4
+    env = {"name": Echo, "kwargs": kwargs, "vectorized": False}
+    run = elasticrl.train("cartpole", env=env, total_steps=steps, seed=1, log_interval_steps=4096)
+    assert run.metrics[-1]["global/env/hits"] > 7.5

@@ -134,16 +134,30 @@ class Centred(gymnasium.ObservationWrapper):
         return seen - self.mean
 
 
-def test_of_stacked_masks_the_newest_counts(solo):
-    rows = solo.train(f"env.name={__name__}:Masked", f"env.wrappers=[{STACK}]", "total_steps=64")
+class Nested(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = gymnasium.spaces.Dict(agent=env.observation_space)
+
+    def observation(self, seen):
+        return {"agent": seen}
+
+
+@pytest.mark.parametrize("wrapper", [STACK, "FlattenObservation", f"{__name__}:Nested"])
+def test_the_newest_mask_counts_whatever_a_wrapper_makes_of_it(solo, wrapper):
+    rows = solo.train(f"env.name={__name__}:Masked", f"env.wrappers=[{wrapper}]", "total_steps=64")
     assert rows[-1]["global/mean_episode_return"] == 1
+
+
+def test_the_statistics_of_ones_own_wrapper_are_saved(solo):
+    solo.train(f"env.wrappers=[{__name__}:Centred]", "total_steps=640")
+    fresh = load_agent(solo.checkpoint).task.create_env()
+    assert fresh.n >= 160 and fresh.mean.shape == (4,) and fresh.mean.any()
 
 
 @pytest.mark.parametrize(
     ("settings", "warning"),
     [
-        ([f"env.name={__name__}:Masked", "env.wrappers=[FlattenObservation]"], "hides the"),
-        ([f"env.wrappers=[{__name__}:Centred]"], "wrapper Centred keeps running statistics"),
         (
             ["env.name=tests.puzzles:Slight", "env.kwargs={low:0,high:1,step:1,wild_at:1}"],
             "far out",

@@ -20,9 +20,8 @@ def acting(*settings):
     config, task, replica = assemble(
         load_config("debug", None, settings), None, torch.device("cpu")
     )
-    with EnvPool(
-        task.create_env, config.num_actor_cpus, 3, 2, seed=1, first_ready=config.first_ready
-    ) as pool:
+    sizes = config.num_actor_cpus, config.actor_batch_size, config.num_actor_batches
+    with EnvPool(task.create_env, *sizes, seed=1, first_ready=config.first_ready) as pool:
         yield Actor(pool, replica.runner, config, 1, replica.algorithm.observe), replica
 
 

@@ -76,13 +76,11 @@ def test_a_mixed_action_is_learned_under_a_mask_for_one_part(solo, algorithm):
     assert action["others"] == (-1, 1) and 150 < action["knob"][0] <= 200
 
 
-def test_a_wrapper_with_unsaved_statistics_is_named_and_the_advice_works(solo, tmp_path, capsys):
-    score(solo, "normalised", f"savedir={solo.savedir}", steps=1)
-    said = capsys.readouterr().err
-    assert "wrapper NormalizeObservation" in said and "normalize_observations=true" in said
-    solo.savedir = solo.checkpoint = tmp_path / "advised"
-    advised = ("env.kwargs={base:1000,dtype:float32}", "normalize_observations=true")
-    assert score(solo, "Faint", *advised) > 0.95
+def test_a_faint_signal_is_read_through_a_wrappers_statistics_or_our_own(solo, tmp_path):
+    assert score(solo, "normalised", f"savedir={solo.savedir}") > 0.95
+    solo.savedir = solo.checkpoint = tmp_path / "ours"
+    ours = ("env.kwargs={base:1000,dtype:float32}", "normalize_observations=true")
+    assert score(solo, "Faint", *ours) > 0.95
 
 
 def test_info_of_mixed_types_has_its_true_mean(solo):

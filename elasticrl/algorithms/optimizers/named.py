@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from elasticrl import registry
 from elasticrl.algorithms.optimizers.clipped import ADAMS, ClippedAdam, ClippedOptimizer
+from elasticrl.algorithms.optimizers.hidden import hidden_weights
 from elasticrl.errors import UserError
 
 
@@ -21,13 +22,15 @@ def build_optimizer(modules: Iterable[nn.Module], config: Any) -> ClippedOptimiz
     together = nn.ModuleList(modules)
     declaring = (each for each in together.modules() if hasattr(each, "parameter_groups"))
     groups = [group for each in declaring for group in each.parameter_groups()]  # type: ignore[operator]
-    kind = ClippedAdam if config.optimizer in ADAMS else TorchOptimizer
-    return kind(together.parameters(), config, groups)
+    if config.optimizer in ADAMS:
+        return ClippedAdam(together.parameters(), config, groups)
+    return TorchOptimizer(together, config, groups)
 
 
 class TorchOptimizer(ClippedOptimizer):
-    def __init__(self, parameters: Iterable[nn.Parameter], config: Any, groups: Any = ()) -> None:
-        super().__init__(parameters, config, groups)
+    def __init__(self, modules: nn.ModuleList, config: Any, groups: Any = ()) -> None:
+        super().__init__(modules.parameters(), config, groups)
+        self._hidden = set().union(*map(hidden_weights, modules))
         self._builder = config.component("optimizers", config.optimizer)
         self._optimizers = list(self._build())
         self._owners = {p: o for o in self._optimizers for g in o.param_groups for p in g["params"]}
@@ -80,16 +83,18 @@ class TorchOptimizer(ClippedOptimizer):
 
         parameter = self._parameters[place]
         state = self._owners[parameter].state
+        if self._config.optimizer == "muon" and ("step" in entry) == (parameter in self._hidden):
+            entry = {}  # it was the other optimizer's
         state[parameter] = {key: own(key, value) for key, value in entry.items()}
 
     def _build(self) -> Iterator[torch.optim.Optimizer]:
         config, rate = self._config, self.learning_rate(0)
         build = self._builder
         if config.optimizer == "muon":
-            if matrices := self._torch_groups(lambda parameter: parameter.ndim == 2):
+            if matrices := self._torch_groups(lambda parameter: parameter in self._hidden):
                 # Scaled so that one learning rate serves Muon and AdamW alike.
                 yield build(matrices, rate, weight_decay=0.0, adjust_lr_fn="match_rms_adamw")
-            if others := self._torch_groups(lambda parameter: parameter.ndim != 2):
+            if others := self._torch_groups(lambda parameter: parameter not in self._hidden):
                 betas = config.adam_beta1, config.adam_beta2
                 yield torch.optim.AdamW(others, rate, betas, config.adam_eps, weight_decay=0.0)
             return
@@ -142,13 +147,16 @@ def arithmetic_fingerprint(device: torch.device, config: Any) -> str:
     def draw(shape: tuple[int, ...]) -> Tensor:
         return torch.from_numpy(random.uniform(-1, 1, shape).astype(np.float32)).to(device)
 
-    probe = nn.ParameterList(draw(shape) for shape in ((70_001,), (67, 131), (131,), (3,)))
+    layers = (nn.Linear(*shape, bias=False, device="meta") for shape in ((131, 67), (67, 3)))
+    probe = nn.ModuleList([nn.ParameterList([draw((70_001,)), draw((3,))]), *layers])
+    for layer in probe[1:]:
+        layer.weight = nn.Parameter(draw(cast(Tensor, layer.weight).shape))
     # The run's own rate may be too small to show a difference.
     optimizer = build_optimizer([probe], dataclasses.replace(config, adam_learning_rate=0.1))
     digest = xxhash.xxh3_64()
     for _ in range(4):
-        for parameter in probe:
+        for parameter in probe.parameters():
             parameter.grad = draw(parameter.shape)
-        for tensor in (optimizer.step(0), *probe, *optimizer.moments()):
+        for tensor in (optimizer.step(0), *probe.parameters(), *optimizer.moments()):
             digest.update(tensor.detach().cpu().float().numpy().tobytes())
     return digest.hexdigest()

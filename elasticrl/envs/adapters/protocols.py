@@ -12,7 +12,7 @@ from gymnasium.spaces import Space, Tuple
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from elasticrl.envs.spaces.actions import supported
-from elasticrl.envs.spaces.masks import MASK_KEY, InfoMasks, has_mask, masks_by_info
+from elasticrl.envs.spaces.masks import MASK_KEY, InfoMasks, has_mask, masks_by_info, telling_masks
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Single:
 
     def __init__(self, env: Any, seed: int | None, wants_mask: bool = False) -> None:
         """With `wants_mask`, a mask in `info`, or from `action_masks()`, is added to the frames."""
-        self.env = env
+        self.env = env = telling_masks(env) if wants_mask else env
         first = _seeded_reset(env, seed)
         self.observation_space = getattr(env, "observation_space", None)
         self.action_space = supported(getattr(env, "action_space", None))
@@ -71,10 +71,12 @@ class Single:
         return observation, reward, done and not truncated, truncated, info
 
 
-def method_of(env: Any, name: str) -> Callable[[], Any] | None:
-    """The outermost layer's that has one."""
+def method_of(env: Any, name: str) -> Callable[..., Any] | None:
+    """The outermost layer's that has one; of a vector environment, perhaps its first slot's."""
     while not hasattr(env, name) and hasattr(env, "env"):
         env = env.env
+    if not hasattr(env, name) and isinstance(slots := getattr(env, "envs", None), list) and slots:
+        return method_of(slots[0], name)
     return method if callable(method := getattr(env, name, None)) else None
 
 
@@ -126,8 +128,10 @@ def as_reward(reward: Any) -> float:
     return float(array.item())
 
 
-def call(env: Any, method: str, args: tuple) -> Any:
+def call(env: Any, method: str | Callable[..., Any], args: tuple) -> Any:
     """Call a method of an environment or of one that it wraps; a plain attribute is returned."""
+    if callable(method):
+        return method(env, *args)
     while not hasattr(env, method) and hasattr(env, "env"):
         env = env.env
     found = getattr(env, method)

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from elasticrl.envs.adapters.protocols import method_of
-from elasticrl.envs.spaces.masks import keyed
+from elasticrl.envs.spaces.masks import MASK_KEY, keyed, telling_masks
 
 
 class TaskList(gymnasium.Env):
@@ -21,10 +21,10 @@ class TaskList(gymnasium.Env):
         self, factories: Mapping[str, Callable[[], Any]], spaces: tuple[Any, Any], rotate: bool
     ) -> None:
         self.observation_space, self.action_space = spaces
-        self._factories = factories
+        self.factories = dict(factories)
         self._labels = list(factories)
         self._rotate = rotate
-        self._built: dict[str, gymnasium.Env] = {}
+        self.built: dict[str, gymnasium.Env] = {}
         self._own_rewards: dict[str, Callable[[], float] | None] = {}
         self._turn: int | None = None
         self._return = 0.0
@@ -41,29 +41,34 @@ class TaskList(gymnasium.Env):
             self._turn = int(self.np_random.integers(len(self._labels)))
         else:
             self._turn += self._rotate
-        if is_new := self.label not in self._built:
-            self._built[self.label] = self._factories[self.label]()
-            self._own_rewards[self.label] = method_of(self._built[self.label], "take_own_return")
-            self.observation_space = keyed(self._built[self.label].observation_space)  # type: ignore[assignment]
+        if is_new := self.label not in self.built:
+            self.built[self.label] = telling_masks(self.factories[self.label]())
+            self._own_rewards[self.label] = method_of(self.built[self.label], "take_own_return")
+            self.observation_space = keyed(self.built[self.label].observation_space)  # type: ignore[assignment]
         own_seed = int(self.np_random.integers(2**31)) if is_new or seed is not None else None
         self._return = 0.0
-        observation, info = self._built[self.label].reset(seed=own_seed, options=options)
-        return keyed(observation), info
+        observation, info = self.built[self.label].reset(seed=own_seed, options=options)
+        return keyed(observation), self._with_mask(info)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
-        observation, reward, terminated, truncated, info = self._built[self.label].step(action)
+        observation, reward, terminated, truncated, info = self.built[self.label].step(action)
         own = self._own_rewards[self.label]
         self._return += own() if own else np.asarray(reward).item()
         if terminated or truncated:
             info = {**info, "return": {self.label: self._return}}
+        info = info if terminated else self._with_mask(info)
         return keyed(observation), reward, terminated, truncated, info
+
+    def _with_mask(self, info: dict) -> dict:
+        ask = method_of(self.built[self.label], "action_masks")
+        return {MASK_KEY: ask(), **info} if ask else info
 
     def take_own_return(self) -> float:
         return self._return
 
     def render(self) -> Any:
-        return self._built[self.label].render()
+        return self.built[self.label].render()
 
     def close(self) -> None:
-        while self._built:
-            self._built.popitem()[1].close()
+        while self.built:
+            self.built.popitem()[1].close()

@@ -7,9 +7,10 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from elasticrl.envs.adapters.protocols import Step
+from elasticrl.envs.adapters.protocols import Step, method_of
+from elasticrl.envs.adapters.scoring import Scored
 from elasticrl.envs.spaces.actions import supported
-from elasticrl.envs.spaces.masks import masks_by_info
+from elasticrl.envs.spaces.masks import has_mask, masks_by_info
 from elasticrl.envs.spaces.observations import select
 from elasticrl.errors import UserError
 from elasticrl.nest import map_leaves
@@ -33,7 +34,11 @@ class Vector:
             _widen_info_as_it_is_gathered(env.unwrapped)
         mode, options = _autoreset_mode(env), _WatchedOptions()
         self.first_observations, info = env.reset(seed=seed, options=options)
-        self.masks_by_info = masks_by_info(self.first_observations, info)
+        #: Whether its masks come beside the observations, which only single slots are asked for.
+        self.masks_by_info = masks_by_info(self.first_observations, info) or (
+            not has_mask(self.first_observations) and bool(method_of(env, "action_masks"))
+        )
+        self.take_own_return = env.take_own_return if isinstance(env, Scored) else None
         self.first_observation = select(self.first_observations, 0)
         #: Whether a step that ends an episode also starts the next.
         self.resets_itself = mode is AutoresetMode.SAME_STEP

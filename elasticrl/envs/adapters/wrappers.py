@@ -1,4 +1,4 @@
-"""Applies `env.wrappers`, and notices wrappers whose state no checkpoint holds."""
+"""Applies `env.wrappers`."""
 
 import inspect
 import pkgutil

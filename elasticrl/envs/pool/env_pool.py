@@ -154,13 +154,13 @@ class EnvPool:
                 raise
             return StepFuture(self, batch)
 
-    def call(self, method: str, *args: Any, env_ids: Iterable[int] | None = None) -> list[Any]:
+    def call(self, method: Any, *args: Any, env_ids: Iterable[int] | None = None) -> list[Any]:
         """Call a method of each environment, after any step under way, and return the answers.
 
         If one raises, so does this, with RunError; the pool goes on.
 
         Args:
-            method: its name, or that of an attribute to read.
+            method: its name; that of an attribute to read; or a function of the environment.
             args: its arguments.
             env_ids: the environments to ask, in the order of the answers; None for all.
         """

@@ -33,6 +33,8 @@ class VectorDriver(Driver):
         env, start = self._vector.env, self.env_ids.start
         self._builder.cursor[0] = start
         slots = getattr(env.unwrapped, "envs", None)
+        if callable(method):
+            return [method(env, *args)] * len(env_ids)
         if slots is not None:
             return [protocols.call(slots[env_id - start], method, args) for env_id in env_ids]
         if len(env_ids) < len(self.env_ids):
@@ -82,6 +84,8 @@ class VectorDriver(Driver):
         if info:
             for row in rows:
                 self._keep_last_info(row, info_of(info, row))
+        if own := vector.take_own_return:  # this step's reward is still to be added
+            out.episode_return[rows] = list(map(own, rows)) - self._rewards[rows]
         if not vector.resets_itself and vector.reset_rows:
             self._write(out.observation, rows, vector.reset_rows(rows))
         self._strikes[rows] = 0

@@ -1,5 +1,6 @@
 """What an environment observes and accepts, in the form that the pool's buffers hold."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from elasticrl.envs.spaces.observations import Leaf, find_leaves
 #: A bound past this only says that there is none.
 NO_REAL_BOUND = 2**31 - 2
 _MOST_SPELLED = 32
+_BOUNDS = re.compile(r"Box\((\[.*?\]|\S+) to (\[.*?\]|[^\s,]+), ")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Spaces:
     agents: int = 0
     #: The Gymnasium ids that it was made from, if `probe` has looked.
     ids: tuple[str, ...] = ()
+    #: Whether a wrapper keeps running statistics, if `probe` has looked.
+    has_statistics: bool = False
 
     @cached_property
     def observation(self) -> Dict:
@@ -51,6 +55,35 @@ def in_words(space: Space) -> str:
     start = getattr(space, "start", 0)
     first = f", from {_numbers(start)}" if np.any(start) else ""
     return f"{type(space).__name__}({', '.join(str(np.asarray(n).tolist()) for n in parts)}{first})"
+
+
+def as_recorded(space: Space, words: str, *, bounds: bool = True) -> Space | None:
+    """With the order of keys and the `bounds` that `words` tell. None if it differs in more."""
+    recorded = iter(_BOUNDS.findall(words))
+
+    def rebuilt(part: Space) -> Space:
+        if isinstance(part, Dict):
+            keys = sorted(part, key=lambda key: f" {words.replace('{', ' ')}".find(f" {key}: "))
+            return Dict([(key, rebuilt(part[key])) for key in keys])
+        if isinstance(part, Tuple):
+            return Tuple(map(rebuilt, part.spaces))
+        if not (isinstance(part, Box) and bounds):
+            return part
+        if (texts := next(recorded, ())) == (_numbers(part.low), _numbers(part.high)):
+            return part
+        kind: Any = part.dtype
+        numbers = (np.array(text.strip("[]").split(","), float) for text in texts)
+        low, high = (np.resize(each, part.shape).astype(kind) for each in numbers)
+        return Box(low, high, dtype=kind)
+
+    def outline(text: str) -> str:
+        return re.sub(r"float\d+", "float", _BOUNDS.sub("Box(", text))
+
+    try:
+        found = rebuilt(space)
+    except ValueError:  # its bounds were too many to spell out, or it was no Box
+        return None
+    return found if outline(in_words(found)) == outline(words) else None
 
 
 def _numbers(values: Any) -> str:

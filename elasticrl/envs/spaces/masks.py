@@ -1,8 +1,11 @@
 """Action masks, which an environment gives in its observation or in its `info`."""
 
 from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Space, Tuple
 
@@ -35,6 +38,39 @@ def has_mask(mapping: Any) -> bool:
 
 def masks_by_info(observation: Any, info: Any) -> bool:
     return has_mask(info) and not has_mask(observation)
+
+
+def telling_masks(env: Any) -> Any:
+    """With an `action_masks()` for a mask that a wrapper hides, or that lies deep in a Dict."""
+    outer: Any = None
+    layer = env
+    while isinstance(layer, gymnasium.Env) and not isinstance(layer, _MaskTap):
+        if len(paths := _mask_paths(getattr(layer, "observation_space", None))) == 1:
+            if outer is None:
+                return env if len(paths[0]) == 1 else _MaskTap(env, paths[0])
+            outer.env = _MaskTap(layer, paths[0])
+            break
+        outer, layer = layer, vars(layer).get("env")
+    return env
+
+
+def _mask_paths(space: Any) -> list[tuple[str, ...]]:
+    if not isinstance(space, Dict) or MASK_KEY in space.spaces:
+        return [(MASK_KEY,)] if isinstance(space, Dict) else []
+    return [(key, *path) for key, part in space.items() for path in _mask_paths(part)]
+
+
+class _MaskTap(gymnasium.ObservationWrapper):
+    def __init__(self, env: gymnasium.Env, path: tuple[str, ...]) -> None:
+        super().__init__(env)
+        self._path = path
+
+    def observation(self, observation: Any) -> Any:
+        self._mask = reduce(getitem, self._path, observation)
+        return observation
+
+    def action_masks(self) -> Any:
+        return self._mask
 
 
 def flat_mask(mask: Any, actions: Space | None) -> np.ndarray:

@@ -1,0 +1,195 @@
+"""The settings that a run has when no recipe gives them, which its environment chooses."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from elasticrl import registry
+from elasticrl.algorithms.config import ImpalaConfig, PpoConfig
+from elasticrl.config import Config
+from elasticrl.config.loading import configured, written_in
+from elasticrl.config.yaml_files import Written
+from elasticrl.envs.config import TaskListConfig
+from elasticrl.envs.spaces.actions import options_of, parts_of
+from elasticrl.errors import UserError
+from elasticrl.files import as_path
+from elasticrl.run.folder import newest_header
+
+#: In `env_defaults`, beside the settings: what they were chosen for, in words.
+FOR = "for"
+DISCRETE = MappingProxyType(
+    {
+        "algorithm": "ppo",
+        "total_steps": 1_000_000,
+        "hidden_size": 64,
+        "separate_baseline": True,
+        "normalize_observations": True,
+        "num_actor_batches": 1,
+        "actor_batch_size": 16,
+        "unroll_length": 128,
+        "batch_size": 1,
+        "virtual_batch_size": 1,
+        "ppo_rollout_steps": 2048,
+        "ppo_minibatch_steps": 256,
+        "ppo_epochs": 10,
+        "discounting": 0.99,
+        "baseline_cost": 0.5,
+        "entropy_cost": 0.01,
+        "adam_learning_rate": 6e-4,
+        "adam_eps": 1e-5,
+        "anneal_learning_rate": True,
+        "grad_norm_clipping": 0.5,
+    }
+)
+CONTINUOUS = MappingProxyType(DISCRETE | {"entropy_cost": 0.0})
+IMAGES = MappingProxyType(
+    DISCRETE
+    | {
+        "total_steps": 10_000_000,
+        "separate_baseline": False,
+        "unroll_length": 64,
+        "ppo_rollout_steps": 1024,
+        "ppo_minibatch_steps": 128,
+        "ppo_epochs": 2,
+        "gae_lambda": 0.9,
+        "baseline_cost": 1.0,
+        "adam_learning_rate": 5e-4,
+    }
+)
+TEAMS = MappingProxyType(
+    DISCRETE
+    | {
+        "hidden_size": 128,
+        "unroll_length": 25,
+        "ppo_rollout_steps": 2400,
+        "ppo_minibatch_steps": 600,
+        "ppo_epochs": 6,
+        "discounting": 0.9,
+        "gae_lambda": 0.8,
+        "baseline_cost": 1.0,
+        "adam_learning_rate": 2e-3,
+    }
+)
+ROWS_OF_TEAMS = 96
+#: APPO and IMPALA learn from each step once, and so need more updates and larger ones.
+ONE_PASS = MappingProxyType(
+    {"unroll_length": 16, "batch_size": 8, "virtual_batch_size": 8, "appo_clip_policy": 0.2}
+)
+#: A default goes if the user gives a key that it would overrule or spoil.
+_GIVING_WAY = MappingProxyType(
+    {
+        "batch_size": ("ppo_minibatch_steps", "ppo_rollout_steps"),
+        "unroll_length": ("ppo_rollout_steps",),
+        "use_lstm": ("separate_baseline",),  # which would have no memory
+    }
+)
+#: A file that sets one of these has laid out its own learning, and takes no defaults.
+_OF_A_RECIPE = frozenset(["batch_size", "lambda_", "appo_clip_policy", "appo_clip_baseline"])
+
+
+def load_settings(
+    name: str | None,
+    folder: str | None = None,
+    overrides: Sequence[str] = (),
+    changes: Mapping[str, Any] | None = None,
+    *,
+    may_build: bool = True,
+    **options: Any,
+) -> Config:
+    """As `load_config`, over the environment's defaults. A stored run has those that it began with.
+
+    Unless it `may_build` the environment, the defaults for discrete actions stand in for its own.
+    """
+    written = written_in(name, folder)
+    load = functools.partial(configured, overrides=overrides, changes=changes or {})
+    if _OF_A_RECIPE & written.values.keys():
+        return load(written, **options)
+
+    def draft(defaults: Mapping[str, Any]) -> Config:
+        return load(_over(written, defaults), checked=False, among_others=True)
+
+    try:
+        config = draft({})
+    except UserError:  # a `${reference}` may need one of PPO's keys
+        config = draft(DISCRETE)
+    chosen = _for_algorithm(config, _chosen(config, may_build))
+    if len(chosen) > 1 and (header := newest_header(as_path(draft(chosen).savedir))):
+        chosen = _stored(header["flags"], chosen)
+    return load(_over(written, _giving_way(config, chosen), env_defaults=chosen), **options)
+
+
+def in_words(config: Config) -> str | None:
+    if not (what := (config.env_defaults or {}).get(FOR)):
+        return None
+    return (
+        f"The defaults are those for {what}. It trains with {config.algorithm} for "
+        f"{config.total_steps:,} steps; --cfg shows every setting."
+    )
+
+
+def _chosen(config: Config, may_build: bool) -> dict[str, Any]:
+    family = config.family(config.environment_names()[0])
+    if (own := getattr(family, "defaults", None)) is not None:
+        return {FOR: family.__name__, **own}
+    if not may_build:
+        return dict(DISCRETE)
+    from elasticrl.catalog import find_task  # these import torch
+    from elasticrl.models.readings import is_image
+
+    config.env.check()
+    TaskListConfig.check(config)
+    task = find_task(config, quietly=True)
+    has_images = any(map(is_image, task.observations.values()))
+    is_discrete = all(map(options_of, parts_of(task.actions)))
+    chosen: dict[str, Any]
+    if has_images:
+        chosen = {FOR: "images", **IMAGES}
+    elif task.agents:
+        chosen = {FOR: "teams", **TEAMS}
+    elif is_discrete:
+        chosen = {FOR: "discrete actions", **DISCRETE}
+    else:
+        chosen = {FOR: "continuous actions", **CONTINUOUS}
+    if not is_discrete:
+        chosen["entropy_cost"] = CONTINUOUS["entropy_cost"]
+    rows = chosen["actor_batch_size"] if has_images or not task.agents else ROWS_OF_TEAMS
+    game = task.agents or len(config.tasks or ()) or 1
+    return chosen | {"actor_batch_size": max(1, round(rows / game)) * game}
+
+
+def _for_algorithm(config: Config, chosen: dict[str, Any]) -> dict[str, Any]:
+    """PPO's settings mean little to another."""
+    is_given = "algorithm" in config.typed_keys
+    if not is_given or isinstance(config, PpoConfig) or chosen.get("algorithm") != "ppo":
+        return chosen
+    if isinstance(config, ImpalaConfig):
+        return chosen | ONE_PASS
+    return {key: chosen[key] for key in (FOR, "total_steps") if key in chosen}
+
+
+def _stored(flags: Mapping[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+    """The checkpoint may be anyone's, so of its texts only a built-in algorithm's name counts."""
+    stored = flags.get("env_defaults")
+    return {
+        key: value
+        for key, value in (stored.items() if isinstance(stored, dict) else ())
+        if isinstance(value, int | float | None)
+        or value == chosen.get(key)
+        or (key == "algorithm" and registry.is_built_in("algorithms", str(value)))
+    }
+
+
+def _giving_way(config: Config, defaults: dict[str, Any]) -> dict[str, Any]:
+    given = {key for key in config.typed_keys if getattr(config, key, None)}
+    gone = {key for each in given for key in _GIVING_WAY.get(each, ())}
+    if "adam_learning_rate" in config.schedules:
+        gone.add("anneal_learning_rate")
+    if "batch_size" in given and "virtual_batch_size" in defaults:
+        defaults = defaults | {"virtual_batch_size": config.batch_size}
+    return {key: value for key, value in defaults.items() if key not in gone}
+
+
+def _over(written: Written, defaults: Mapping[str, Any], **more: Any) -> Written:
+    settings = {key: value for key, value in defaults.items() if key != FOR}
+    return written._replace(values=settings | written.values | more)

@@ -1,0 +1,68 @@
+"""Running statistics that wrappers keep, as `NormalizeObservation` does, for a checkpoint."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from elasticrl.envs.adapters.task_list import TaskList
+
+#: Arrays as lists, by the path of wrappers that leads to each.
+Kept = Mapping[str, Any]
+_MEANS, _COUNTS = frozenset({"mean", "mu"}), frozenset({"count", "n"})
+_SPREADS = frozenset({"var", "variance", "std", "m2", "s", "sum", "squares"})
+
+
+def read_statistics(env: Any) -> dict[str, Any]:
+    """A vector environment's last slot speaks for all."""
+    found = _numbers(env, "")
+    return {path: np.asarray(getattr(holder, name)).tolist() for path, _, holder, name in found}
+
+
+def with_statistics(kept: Kept, frozen: bool, env: Any, prefix: str = "") -> Any:
+    """Puts them back. `frozen` stops them from moving, in wrappers that have Gymnasium's switch."""
+    for layer, path in _layers(env, prefix):
+        for label, create in layer.factories.items() if isinstance(layer, TaskList) else ():
+            layer.factories[label] = partial(_built, kept, frozen, create, f"{path}{label}/")
+    for path, wrapper, holder, name in _numbers(env, prefix):
+        if path not in kept:
+            continue
+        own, saved = getattr(holder, name), np.asarray(kept[path])
+        if saved.dtype.kind in "iuf" and np.shape(own) in ((), saved.shape):
+            dtype = own.dtype if getattr(own, "ndim", 0) else None
+            setattr(holder, name, np.array(saved, dtype) if saved.ndim else saved.item())
+            if frozen and hasattr(type(wrapper), "update_running_mean"):
+                wrapper.update_running_mean = False
+    return env
+
+
+def _built(kept: Kept, frozen: bool, create_env: Callable[[], Any], prefix: str) -> Any:
+    return with_statistics(kept, frozen, create_env(), prefix)
+
+
+def _numbers(env: Any, prefix: str) -> Iterator[tuple[str, Any, Any, str]]:
+    """Each one's path, its wrapper, and the object and attribute that hold it."""
+    for wrapper, path in _layers(env, prefix):
+        if "env" not in vars(wrapper):
+            continue
+        for attribute, holder in (("", wrapper), *vars(wrapper).items()):
+            words = {name: {*str(name).split("_")} for name in getattr(holder, "__dict__", ())}
+            every = set().union(*words.values())
+            if attribute == "env" or not (every & _MEANS and every & _COUNTS):
+                continue  # a fixed mean has no count beside it
+            for name in (each for each in words if words[each] & (_MEANS | _COUNTS | _SPREADS)):
+                if isinstance(getattr(holder, name), int | float | np.number | np.ndarray):
+                    label = f"{path}{type(wrapper).__name__}.{attribute}.{name}"
+                    yield label, wrapper, holder, name
+
+
+def _layers(env: Any, path: str) -> Iterator[tuple[Any, str]]:
+    if not hasattr(env, "__dict__"):
+        return
+    yield env, path
+    for label, task in env.built.items() if isinstance(env, TaskList) else ():
+        yield from _layers(task, f"{path}{label}/")
+    slots = vars(env).get("envs")
+    for inner in slots if isinstance(slots, list) else [vars(env).get("env")]:
+        yield from _layers(inner, path)
