@@ -11,18 +11,18 @@ from elasticrl.config import Config
 from elasticrl.config.loading import configured, written_in
 from elasticrl.config.yaml_files import Written
 from elasticrl.envs.config import TaskListConfig
-from elasticrl.envs.spaces.actions import options_of, parts_of
+from elasticrl.envs.spaces.actions import options_of, parts_of, size_of
 from elasticrl.errors import UserError
 from elasticrl.files import as_path
 from elasticrl.run.folder import newest_header
 
 #: In `env_defaults`, beside the settings: what they were chosen for, in words.
 FOR = "for"
-DISCRETE = MappingProxyType(
+VECTORS = MappingProxyType(
     {
         "algorithm": "ppo",
         "total_steps": 1_000_000,
-        "hidden_size": 64,
+        "hidden_size": 128,
         "separate_baseline": True,
         "normalize_observations": True,
         "num_actor_batches": 1,
@@ -32,19 +32,18 @@ DISCRETE = MappingProxyType(
         "virtual_batch_size": 1,
         "ppo_rollout_steps": 2048,
         "ppo_minibatch_steps": 256,
-        "ppo_epochs": 10,
+        "ppo_epochs": 8,
         "discounting": 0.99,
         "baseline_cost": 0.5,
-        "entropy_cost": 0.01,
-        "adam_learning_rate": 6e-4,
+        "entropy_cost": 0.003,
+        "adam_learning_rate": 1e-3,
         "adam_eps": 1e-5,
         "anneal_learning_rate": True,
         "grad_norm_clipping": 0.5,
     }
 )
-CONTINUOUS = MappingProxyType(DISCRETE | {"entropy_cost": 0.0})
 IMAGES = MappingProxyType(
-    DISCRETE
+    VECTORS
     | {
         "total_steps": 10_000_000,
         "separate_baseline": False,
@@ -54,13 +53,13 @@ IMAGES = MappingProxyType(
         "ppo_epochs": 2,
         "gae_lambda": 0.9,
         "baseline_cost": 1.0,
+        "entropy_cost": 0.01,
         "adam_learning_rate": 5e-4,
     }
 )
 TEAMS = MappingProxyType(
-    DISCRETE
+    VECTORS
     | {
-        "hidden_size": 128,
         "unroll_length": 25,
         "ppo_rollout_steps": 2400,
         "ppo_minibatch_steps": 600,
@@ -68,10 +67,14 @@ TEAMS = MappingProxyType(
         "discounting": 0.9,
         "gae_lambda": 0.8,
         "baseline_cost": 1.0,
+        "entropy_cost": 0.01,
         "adam_learning_rate": 2e-3,
     }
 )
 ROWS_OF_TEAMS = 96
+#: Shared among an action's continuous entries, within these limits. Few entries need much noise to
+#: get past a first poor gait, and many drown in it.
+TOTAL_DEVIATION, LEAST_DEVIATION, MOST_DEVIATION = 2.5, 0.3, 0.85
 #: APPO and IMPALA learn from each step once, and so need more updates and larger ones.
 ONE_PASS = MappingProxyType(
     {"unroll_length": 16, "batch_size": 8, "virtual_batch_size": 8, "appo_clip_policy": 0.2}
@@ -99,7 +102,7 @@ def load_settings(
 ) -> Config:
     """As `load_config`, over the environment's defaults. A stored run has those that it began with.
 
-    Unless it `may_build` the environment, the defaults for discrete actions stand in for its own.
+    Unless it `may_build` the environment, those for vectors stand in for its own.
     """
     written = written_in(name, folder)
     load = functools.partial(configured, overrides=overrides, changes=changes or {})
@@ -112,7 +115,7 @@ def load_settings(
     try:
         config = draft({})
     except UserError:  # a `${reference}` may need one of PPO's keys
-        config = draft(DISCRETE)
+        config = draft(VECTORS)
     chosen = _for_algorithm(config, _chosen(config, may_build))
     if len(chosen) > 1 and (header := newest_header(as_path(draft(chosen).savedir))):
         chosen = _stored(header["flags"], chosen)
@@ -133,7 +136,7 @@ def _chosen(config: Config, may_build: bool) -> dict[str, Any]:
     if (own := getattr(family, "defaults", None)) is not None:
         return {FOR: family.__name__, **own}
     if not may_build:
-        return dict(DISCRETE)
+        return dict(VECTORS)
     from elasticrl.catalog import find_task  # these import torch
     from elasticrl.models.readings import is_image
 
@@ -141,18 +144,17 @@ def _chosen(config: Config, may_build: bool) -> dict[str, Any]:
     TaskListConfig.check(config)
     task = find_task(config, quietly=True)
     has_images = any(map(is_image, task.observations.values()))
-    is_discrete = all(map(options_of, parts_of(task.actions)))
+    continuous = sum(size_of(part) for part in parts_of(task.actions) if not options_of(part))
     chosen: dict[str, Any]
     if has_images:
         chosen = {FOR: "images", **IMAGES}
     elif task.agents:
         chosen = {FOR: "teams", **TEAMS}
-    elif is_discrete:
-        chosen = {FOR: "discrete actions", **DISCRETE}
     else:
-        chosen = {FOR: "continuous actions", **CONTINUOUS}
-    if not is_discrete:
-        chosen["entropy_cost"] = CONTINUOUS["entropy_cost"]
+        chosen = {FOR: f"{'continuous' if continuous else 'discrete'} actions", **VECTORS}
+    if continuous:
+        deviation = min(max(TOTAL_DEVIATION / continuous, LEAST_DEVIATION), MOST_DEVIATION)
+        chosen |= {"entropy_cost": 0.0, "initial_deviation": round(deviation, 2)}
     rows = chosen["actor_batch_size"] if has_images or not task.agents else ROWS_OF_TEAMS
     game = task.agents or len(config.tasks or ()) or 1
     return chosen | {"actor_batch_size": max(1, round(rows / game)) * game}

@@ -66,14 +66,15 @@ class Dqn(Algorithm):
         inputs, action, reward, discount, after = batch.data
         with torch.no_grad():
             best = self.runner.forward(after, ())[0]["policy_logits"].argmax(-1, keepdim=True)
-            target = reward + discount * self.model.target(after["state"]).gather(-1, best)[..., 0]
+            later = self.model.target(after["state"]).gather(-1, best)[..., 0]
         value = self.model.online(inputs["state"]).gather(-1, action[..., None])[..., 0]
-        yield Loss(nn.functional.smooth_l1_loss(value, target), {"q_value": value})
+        error = self.config.reward_scale * reward + discount * later - value
+        yield Loss(error.square().mean(), {"q_value": value})
 
     def apply(self, trained_steps, committed):
-        self.model.distribution.epsilon = max(0.02, 1 - trained_steps / 20_000)
-        for old, new in zip(
-            self.model.target.parameters(), self.model.online.parameters(), strict=True
-        ):
-            old.add_(0.02 * (new.detach() - old))
+        left = max(0, 1 - trained_steps / self.config.total_steps)
+        self.model.distribution.epsilon = max(0.05, 6 * left - 5)
+        self.optimizer.param_groups[0]["lr"] = left * self.config.adam_learning_rate
+        for name, weight in self.model.online.named_parameters():
+            self.model.target.get_parameter(name).lerp_(weight.detach(), 0.05)
         return super().apply(trained_steps, committed)

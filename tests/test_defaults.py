@@ -94,8 +94,8 @@ def test_python_and_the_command_line_make_one_run_which_says_what_it_chose(solo,
 
 def test_a_stored_run_keeps_the_defaults_that_it_began_with(solo, monkeypatch):
     first = elasticrl.train(env="CartPole-v1", total_steps=2048, **BRIEF).config
-    later = defaults.DISCRETE | {"hidden_size": 8, "discounting": 0.5, "gae_lambda": 0.1}
-    monkeypatch.setattr(defaults, "DISCRETE", later)
+    later = defaults.VECTORS | {"hidden_size": 8, "discounting": 0.5, "gae_lambda": 0.1}
+    monkeypatch.setattr(defaults, "VECTORS", later)
     resumed = elasticrl.train(env="CartPole-v1", total_steps=4096, **BRIEF)
     assert [change["key"] for change in resumed.changes] == ["total_steps"]
     assert resumed.config.discounting == first.discounting

@@ -1,4 +1,4 @@
-"""Trains tasks with no tuning, by elasticrl or by Stable-Baselines3, and prints a line for each run.
+"""Trains a task with no tuning, by elasticrl or by Stable-Baselines3, and prints each result.
 
 python tools/compare_defaults.py elasticrl Hopper-v5 1e6 --seeds 1 2 3
 python tools/compare_defaults.py sb3 Hopper-v5 1e6 --seeds 1
@@ -61,7 +61,11 @@ def stable_baselines3(args: argparse.Namespace, seed: int) -> dict:
     env, settings = DummyVecEnv([lambda: Monitor(gymnasium.make(args.task))]), {}
     if args.cleanrl:  # its other defaults are CleanRL's already. It does not halve squared errors
         env = VecNormalize(env)
-        settings = {"learning_rate": lambda left: 3e-4 * left, "vf_coef": 0.25, "clip_range_vf": 0.2}
+        settings = {
+            "learning_rate": lambda left: 3e-4 * left,
+            "vf_coef": 0.25,
+            "clip_range_vf": 0.2,
+        }
     model = PPO("MlpPolicy", env, seed=seed, device="cpu", **settings).learn(args.steps)
     seconds = cpu_seconds() - start
     env.training = False

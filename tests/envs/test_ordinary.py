@@ -237,9 +237,13 @@ def test_a_film_is_masked_and_scored_as_an_evaluation_is(solo, tmp_path):
 )
 def test_no_setting_of_a_suite_shapes_its_score(name, shaped):
     def play(*words):
-        task = find_task(load_config("debug", None, [f"env.name={name}", "env.vectorized=false", *words]))
+        task = find_task(
+            load_config("debug", None, [f"env.name={name}", "env.vectorized=false", *words])
+        )
         actions, paid = np.random.default_rng(0), 0.0
-        with elasticrl.EnvPool(task.create_env, 0, 1, 1, seed=1, vectorized=task.vectorized) as pool:
+        with elasticrl.EnvPool(
+            task.create_env, 0, 1, 1, seed=1, vectorized=task.vectorized
+        ) as pool:
             pool.step(0).arrays()
             while not (result := pool.step(0, actions.integers(6, size=1)).arrays()).done[0]:
                 paid += result.reward[0]
@@ -277,7 +281,13 @@ class Echo(Toy):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "kwargs",
-    [{"pay": 1e-6}, {"pay": 1e-30}, {"pay": 1e20}, {"first": 1.0, "pay": 1e-6}, {"first": 1.0, "pay": 1e20}],
+    [
+        {"pay": 1e-6},
+        {"pay": 1e-30},
+        {"pay": 1e20},
+        {"first": 1.0, "pay": 1e-6},
+        {"first": 1.0, "pay": 1e20},
+    ],
 )
 def test_the_rewards_unit_does_not_matter(solo, kwargs):
     steps = 1e5 if "first" in kwargs else 4e4
