@@ -43,11 +43,11 @@ class Task(NamedTuple):
     adjustments: tuple[Callable[[Any], Any], ...] = ()
 
     def adjusted(self, *adjustments: Callable[[Any], Any]) -> "Task":
-        create_env = partial(_adjusted, self.create_env, adjustments)
+        create_env = partial(adjusted, self.create_env, adjustments)
         return self._replace(create_env=create_env, adjustments=(*self.adjustments, *adjustments))
 
 
-def _adjusted(create_env: Callable[..., Any], adjustments: Any, *size: int) -> Any:
+def adjusted(create_env: Callable[..., Any], adjustments: Any, *size: int) -> Any:
     return reduce(lambda env, adjust: adjust(env), adjustments, create_env(*size))
 
 

@@ -1,6 +1,7 @@
 """The settings that a run has when no recipe gives them, which its environment chooses."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -9,12 +10,16 @@ from elasticrl import registry
 from elasticrl.algorithms.config import ImpalaConfig, PpoConfig
 from elasticrl.config import Config
 from elasticrl.config.loading import configured, written_in
+from elasticrl.config.schema import settings_of
 from elasticrl.config.yaml_files import Written
 from elasticrl.envs.config import TaskListConfig
+from elasticrl.envs.family import Family
 from elasticrl.envs.spaces.actions import options_of, parts_of, size_of
 from elasticrl.errors import UserError
 from elasticrl.files import as_path
+from elasticrl.privacy import withholding
 from elasticrl.run.folder import newest_header
+from elasticrl.settings import own_fields
 
 #: In `env_defaults`, beside the settings: what they were chosen for, in words.
 FOR = "for"
@@ -28,8 +33,8 @@ VECTORS = MappingProxyType(
         "num_actor_batches": 1,
         "actor_batch_size": 16,
         "unroll_length": 128,
-        "batch_size": 1,
-        "virtual_batch_size": 1,
+        "batch_size": 2,
+        "virtual_batch_size": 2,
         "ppo_rollout_steps": 2048,
         "ppo_minibatch_steps": 256,
         "ppo_epochs": 8,
@@ -46,6 +51,7 @@ IMAGES = MappingProxyType(
     VECTORS
     | {
         "total_steps": 10_000_000,
+        "hidden_size": 64,
         "separate_baseline": False,
         "unroll_length": 64,
         "ppo_rollout_steps": 1024,
@@ -61,6 +67,8 @@ TEAMS = MappingProxyType(
     VECTORS
     | {
         "unroll_length": 25,
+        "batch_size": 24,
+        "virtual_batch_size": 24,
         "ppo_rollout_steps": 2400,
         "ppo_minibatch_steps": 600,
         "ppo_epochs": 6,
@@ -83,12 +91,25 @@ ONE_PASS = MappingProxyType(
 _GIVING_WAY = MappingProxyType(
     {
         "batch_size": ("ppo_minibatch_steps", "ppo_rollout_steps"),
+        "virtual_batch_size": ("ppo_minibatch_steps",),
         "unroll_length": ("ppo_rollout_steps",),
         "use_lstm": ("separate_baseline",),  # which would have no memory
     }
 )
-#: A file that sets one of these has laid out its own learning, and takes no defaults.
-_OF_A_RECIPE = frozenset(["batch_size", "lambda_", "appo_clip_policy", "appo_clip_baseline"])
+#: A file that sets one of these is a whole recipe. `--cfg` writes the last but one, and hihack's
+#: files have the last.
+_OF_A_RECIPE = frozenset(
+    [
+        "batch_size",
+        "lambda_",
+        "appo_clip_policy",
+        "appo_clip_baseline",
+        "auto_version",
+        "supervised_loss",
+    ]
+)
+#: These must fit the number of environments, which is unknown until one has been built.
+_SIZES = frozenset(["batch_size", "num_actor_cpus", "swarm_states", "tasks"])
 
 
 def load_settings(
@@ -98,11 +119,13 @@ def load_settings(
     changes: Mapping[str, Any] | None = None,
     *,
     may_build: bool = True,
+    is_new: bool = False,
     **options: Any,
 ) -> Config:
     """As `load_config`, over the environment's defaults. A stored run has those that it began with.
 
-    Unless it `may_build` the environment, those for vectors stand in for its own.
+    Unless it `may_build` the environment, those for vectors stand in for its own. With
+    `is_new`, no stored run is looked for.
     """
     written = written_in(name, folder)
     load = functools.partial(configured, overrides=overrides, changes=changes or {})
@@ -117,12 +140,15 @@ def load_settings(
     except UserError:  # a `${reference}` may need one of PPO's keys
         config = draft(VECTORS)
     chosen = _for_algorithm(config, _chosen(config, may_build))
-    if len(chosen) > 1 and (header := newest_header(as_path(draft(chosen).savedir))):
+    may_be_stored = len(chosen) > 1 and not is_new
+    if may_be_stored and (header := newest_header(as_path(draft(chosen).savedir))):
         chosen = _stored(header["flags"], chosen)
+    if chosen and FOR not in chosen and _SIZES & {*config.typed_keys}:
+        options["checked"] = False
     return load(_over(written, _giving_way(config, chosen), env_defaults=chosen), **options)
 
 
-def in_words(config: Config) -> str | None:
+def announcement(config: Config) -> str | None:
     if not (what := (config.env_defaults or {}).get(FOR)):
         return None
     return (
@@ -133,8 +159,8 @@ def in_words(config: Config) -> str | None:
 
 def _chosen(config: Config, may_build: bool) -> dict[str, Any]:
     family = config.family(config.environment_names()[0])
-    if (own := getattr(family, "defaults", None)) is not None:
-        return {FOR: family.__name__, **own}
+    if isinstance(family, type) and issubclass(family, Family) and family.defaults is not None:
+        return {FOR: family.__name__, **family.defaults}
     if not may_build:
         return dict(VECTORS)
     from elasticrl.catalog import find_task  # these import torch
@@ -142,7 +168,8 @@ def _chosen(config: Config, may_build: bool) -> dict[str, Any]:
 
     config.env.check()
     TaskListConfig.check(config)
-    task = find_task(config, quietly=True)
+    with withholding(config.private_texts()):
+        task = find_task(config, quietly=True)
     has_images = any(map(is_image, task.observations.values()))
     continuous = sum(size_of(part) for part in parts_of(task.actions) if not options_of(part))
     chosen: dict[str, Any]
@@ -157,7 +184,7 @@ def _chosen(config: Config, may_build: bool) -> dict[str, Any]:
         chosen |= {"entropy_cost": 0.0, "initial_deviation": round(deviation, 2)}
     rows = chosen["actor_batch_size"] if has_images or not task.agents else ROWS_OF_TEAMS
     game = task.agents or len(config.tasks or ()) or 1
-    return chosen | {"actor_batch_size": max(1, round(rows / game)) * game}
+    return chosen | {"actor_batch_size": math.ceil(rows / game) * game}
 
 
 def _for_algorithm(config: Config, chosen: dict[str, Any]) -> dict[str, Any]:
@@ -178,6 +205,7 @@ def _stored(flags: Mapping[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
         for key, value in (stored.items() if isinstance(stored, dict) else ())
         if isinstance(value, int | float | None)
         or value == chosen.get(key)
+        or (key == FOR and str(value).replace(" ", "").isalnum())
         or (key == "algorithm" and registry.is_built_in("algorithms", str(value)))
     }
 
@@ -185,11 +213,18 @@ def _stored(flags: Mapping[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
 def _giving_way(config: Config, defaults: dict[str, Any]) -> dict[str, Any]:
     given = {key for key in config.typed_keys if getattr(config, key, None)}
     gone = {key for each in given for key in _GIVING_WAY.get(each, ())}
+    declared = (part for each in config.outside.values() for part in settings_of(each))
+    own = (each for part in declared for each in part.__mro__ if not _is_built_in(each))
+    gone |= {field.name for part in own for field in own_fields(part)}
     if "adam_learning_rate" in config.schedules:
         gone.add("anneal_learning_rate")
     if "batch_size" in given and "virtual_batch_size" in defaults:
         defaults = defaults | {"virtual_batch_size": config.batch_size}
     return {key: value for key, value in defaults.items() if key not in gone}
+
+
+def _is_built_in(settings: type) -> bool:
+    return settings.__module__.startswith("elasticrl.")
 
 
 def _over(written: Written, defaults: Mapping[str, Any], **more: Any) -> Written:

@@ -1,6 +1,8 @@
 """Plays one environment by hand, with no pool."""
 
 import warnings
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 
 from elasticrl.envs.spaces.actions import is_floating, row_decoder
-from elasticrl.envs.spaces.masks import MASK_KEY, flat_mask, has_mask
+from elasticrl.envs.spaces.masks import MASK_KEY, flat_mask, has_mask, mask_path
 from elasticrl.envs.spaces.observations import Leaf
 from elasticrl.models.runner import Runner
 from elasticrl.models.stepping import Stepper
@@ -53,8 +55,9 @@ class Player:
         for leaf in self._leaves:
             if leaf.key != MASK_KEY or has_mask(observation):
                 seen[leaf.key] = leaf.read(observation)
-            elif has_mask(info):
-                seen[MASK_KEY] = leaf.fitted(flat_mask(info[MASK_KEY], self._runner.actions))
+            elif path := mask_path(told := info if has_mask(info) else observation):
+                mask = reduce(getitem, path, told)
+                seen[MASK_KEY] = leaf.fitted(flat_mask(mask, self._runner.actions))
             else:
                 warnings.warn(NO_MASK, stacklevel=3)
         batch = {key: np.array([value]) for key, value in seen.items()}

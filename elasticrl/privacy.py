@@ -3,8 +3,11 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
+
+from elasticrl.errors import RunError
 
 #: Among stored settings: `[place, fingerprint]` for each that is written as `${oc.env:NAME}`.
 FROM_ENVIRONMENT = "from_environment"
@@ -127,3 +130,13 @@ def by_place(values: Any) -> dict[Place, Any]:
     found: dict[Place, Any] = {}
     replaced(values, found.setdefault)
     return found
+
+
+@contextmanager
+def withholding(private: Collection[str]) -> Iterator[None]:
+    """Takes these texts out of the message of an error that ends the run."""
+    try:
+        yield
+    except RunError as error:
+        error.args = (masked(str(error), private),)
+        raise

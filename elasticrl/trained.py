@@ -32,8 +32,10 @@ def recorded_spaces(checkpoint: Checkpoint) -> Mapping[str, str]:
 def in_trained_order(task: Task, checkpoint: Checkpoint) -> Task:
     """With the parts of a Dict action in the order of the model's outputs."""
     words = recorded_spaces(checkpoint).get(ACTIONS)
-    actions = words and as_recorded(task.actions, words, bounds=False)
-    if not actions or in_words(actions) == in_words(task.actions):
+    actions = as_recorded(task.actions, words, bounds=False) if words else None
+    if words and actions is None and isinstance(task.actions, spaces.Dict):
+        raise _misfit(checkpoint, ACTIONS, words, task.actions)
+    if not words or actions is None or in_words(actions) == in_words(task.actions):
         return task
     if task.vectorized or task.agents or MASK_KEY in task.observations.spaces:
         raise UserError(
@@ -44,7 +46,9 @@ def in_trained_order(task: Task, checkpoint: Checkpoint) -> Task:
 
 
 def with_wrappers_statistics(task: Task, kept: Kept | None, *, frozen: bool = False) -> Task:
-    return task.adjusted(partial(with_statistics, kept, frozen)) if kept else task
+    return (
+        task.adjusted(partial(with_statistics, kept or {}, frozen)) if task.has_statistics else task
+    )
 
 
 def as_the_model_knows(task: Task, checkpoint: Checkpoint, *, any_size: bool) -> Task:
@@ -55,13 +59,16 @@ def as_the_model_knows(task: Task, checkpoint: Checkpoint, *, any_size: bool) ->
         if (space := as_recorded(own[name], words) if name in own else None) is not None:
             own[name] = space
         elif name == ACTIONS or not any_size:
-            raise UserError(
-                f"{checkpoint['path']} does not fit this environment: {name} was {words}, and is "
-                f"{in_words(own[name]) if name in own else 'missing'}. "
-                "Use the environment that it was trained on."
-            )
+            raise _misfit(checkpoint, name, words, own.get(name))
     observations = spaces.Dict([(key, own[OBSERVATION + key]) for key in task.observations])
     return task._replace(observations=observations, actions=own[ACTIONS])
+
+
+def _misfit(checkpoint: Checkpoint, name: str, words: str, now: spaces.Space | None) -> UserError:
+    return UserError(
+        f"{checkpoint['path']} does not fit this environment: {name} was {words}, and is "
+        f"{'missing' if now is None else in_words(now)}. Use the one that it was trained on."
+    )
 
 
 def _with_actions(actions: spaces.Space, env: Any) -> gymnasium.Env:

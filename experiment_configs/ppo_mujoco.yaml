@@ -2,6 +2,7 @@
 env:
   name: HalfCheetah-v5
 model: auto
+hidden_size: 64
 separate_baseline: true
 normalize_observations: true
 scale_actions: false
@@ -15,9 +16,8 @@ num_actor_cpus: 0
 num_actor_batches: 1
 actor_batch_size: 1
 unroll_length: 2048
+ppo_rollout_steps: 1
 ppo_minibatch_steps: 64  # 32 minibatches
-batch_size: 1
-virtual_batch_size: 1
 
 ppo_epochs: 10
 ppo_clip: 0.2

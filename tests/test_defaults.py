@@ -1,6 +1,7 @@
 """With no recipe, the environment chooses the settings."""
 
 import statistics
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,11 @@ from elasticrl import defaults
 from elasticrl.cli import main
 from elasticrl.config import load_config, shipped_configs
 from elasticrl.defaults import load_settings
-from elasticrl.errors import UserError
+from elasticrl.errors import RunError, UserError
+from elasticrl.models.auto import AutoModel
 from elasticrl.run.folder import read_checkpoint
 from elasticrl.run.format import contents
+from tests.toys import Counter
 
 BRIEF = {"ppo_epochs": 1, "num_actor_cpus": 0}
 TEAM = "mpe2.simple_spread_v4:parallel_env"
@@ -81,6 +84,34 @@ def test_a_default_gives_way_to_what_it_would_overrule():
     assert settings_for("CartPole-v1", "group=clip-${ppo_clip}").group == "clip-0.2"
 
 
+class Maze(Counter):
+    defaults = {"seed": 5}  # noqa: RUF012
+
+    def __init__(self, password=None):
+        super().__init__()
+        if password:
+            raise ValueError(f"cannot log in with {password}")
+
+
+class Wide(AutoModel):
+    @dataclass
+    class Settings(AutoModel.Settings):
+        hidden_size: int = 512
+
+
+def test_ones_own_components_keep_their_settings_and_their_secrets():
+    config = settings_for(f"{__name__}:Maze", f"model={__name__}:Wide")
+    assert (config.algorithm, config.seed, config.hidden_size) == ("ppo", None, 512)
+    with pytest.raises(RunError) as raised:
+        settings_for(f"{__name__}:Maze", "env.kwargs.password=hunter22")
+    assert "hunter22" not in str(raised.value)
+
+
+def test_batch_size_is_refused_where_steps_count_instead():
+    with pytest.raises(UserError, match="batch_size, which is for ppo_minibatch_steps=null"):
+        load_settings("ppo_mujoco", None, ["batch_size=256"])
+
+
 def test_python_and_the_command_line_make_one_run_which_says_what_it_chose(solo, capsys):
     run = elasticrl.train(env="Pendulum-v1", total_steps=2048, **BRIEF)
     assert "those for continuous actions. It trains with ppo for 2,048" in capsys.readouterr().err
@@ -116,6 +147,16 @@ def test_a_run_from_before_there_were_any_resumes_with_hihacks(solo):
     run = elasticrl.train(env="CartPole-v1", total_steps=256, savedir="run", **sizes)
     assert (run.config.algorithm, run.config.discounting) == ("appo", 0.999)
     assert [change["key"] for change in run.changes] == ["total_steps"]
+
+
+@pytest.mark.slow
+def test_each_job_of_a_grid_keeps_its_own(lab):
+    sizes = "env.name=CartPole-v1 batch_size=4 virtual_batch_size=4 num_actor_cpus=0 savedir=grid"
+    grid = ["-m", "elasticrl.experiment", "-m", *sizes.split(), "appo_clip_policy=0.1,0.2"]
+    lab.start("old", *grid, "--config-name=debug", "total_steps=64").wait()
+    assert (
+        lab.start("new", *grid, "total_steps=5000", "hidden_size=16").wait().count("Resumed") == 2
+    )
 
 
 def test_stored_defaults_name_no_code(solo):

@@ -133,8 +133,8 @@ class PpoConfig(ActorCriticConfig):
     #: A rollout has an unroll of each of the peer's environments, or as many of each as it takes
     #: to reach this many steps.
     ppo_rollout_steps: int = 1
-    #: Steps in a minibatch, in place of `batch_size` unrolls; a model with memory gets whole
-    #: unrolls all the same. A minibatch still counts as `batch_size` toward `virtual_batch_size`.
+    #: Steps in a minibatch, in place of `batch_size` and `virtual_batch_size`: one is enough for
+    #: an update. A model with memory gets whole unrolls all the same.
     ppo_minibatch_steps: int | None = None
     #: The probability ratio gains nothing beyond 1 plus or minus this.
     ppo_clip: float = 0.2
@@ -151,6 +151,10 @@ class PpoConfig(ActorCriticConfig):
 
     def minibatch_steps(self) -> int:
         return self.ppo_minibatch_steps or super().minibatch_steps()
+
+    def keys_not_read(self) -> list[tuple[str, str]]:
+        keys = ("batch_size", "virtual_batch_size") if self.ppo_minibatch_steps else ()
+        return [(key, "ppo_minibatch_steps=null") for key in keys]
 
     def check(self: Any) -> None:
         require_positive(self, "ppo_epochs", "ppo_clip", "target_kl")

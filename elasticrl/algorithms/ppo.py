@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,12 +59,14 @@ class Ppo(ActorCritic):
         return not self.wants_experience() and self.addons.ready()
 
     def next_batch(self) -> Batch:
-        config, steps = self.config, 0
+        config: Any = self.config
+        steps = 0
         if not self._pending:
             self._begin_pass(rollout := self._queue.get())
             steps = steps_in(rollout)
         assert self._rollout is not None
-        return Batch(self._rollout.select(self._pending.popleft()), config.batch_size, steps)
+        samples = config.virtual_batch_size if config.ppo_minibatch_steps else config.batch_size
+        return Batch(self._rollout.select(self._pending.popleft()), samples, steps)
 
     def losses(self, batch: Batch, version: int) -> Iterator[Loss]:
         minibatch: Unrolls = batch.data

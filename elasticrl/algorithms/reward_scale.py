@@ -8,10 +8,10 @@ from elasticrl.stats import LARGEST_REWARD, Moments, Statistics
 MEAN_SQUARE_RETURN = "mean_square_discounted_running_reward"
 #: Of 1, or of the largest reward if that is less.
 SMALLEST_SCALE = 1e-2
-#: The statistics start afresh if this many steps have a mean square this far below theirs.
-WINDOW_STEPS, SHRUNK = 8192, 1e-4
-#: And again at this, for as long as returns from before are still dying away.
-STILL_SHRINKING = 0.25
+#: The statistics start afresh once this many steps' rewards and returns are this much smaller.
+WINDOW_STEPS, SHRUNK = 8192, 0.1
+#: And again if only the returns are this much smaller, while those from before are dying away.
+STILL_SHRINKING = 0.5
 _SQUARES, _LARGEST, _IS_SHRINKING = "_window/squares", "_window/largest", "_window/shrinking"
 
 
@@ -48,6 +48,7 @@ def follow_a_fall(statistics: Statistics, committed: Statistics) -> None:
     if squares.n < WINDOW_STEPS:
         return
     del own[_SQUARES], own[_LARGEST]
-    share = STILL_SHRINKING if own.pop(_IS_SHRINKING, None) else SHRUNK
-    if largest.mean and squares.mean < share * statistics[MEAN_SQUARE_RETURN].mean:
+    share = SHRUNK * (largest.mean < SHRUNK * statistics[LARGEST_REWARD].mean)
+    share = STILL_SHRINKING if own.pop(_IS_SHRINKING, None) else share
+    if largest.mean and squares.mean < share**2 * statistics[MEAN_SQUARE_RETURN].mean:
         own |= {MEAN_SQUARE_RETURN: squares, LARGEST_REWARD: largest, _IS_SHRINKING: Moments(1)}

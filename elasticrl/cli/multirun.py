@@ -10,6 +10,7 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterable
+from types import MappingProxyType
 from typing import Any
 
 import hydra
@@ -37,6 +38,10 @@ from elasticrl.signals import LEAVE_SIGNALS
 
 #: Of a job's name, which is also a folder's and part of a group's.
 MOST_NAME_BYTES = 255
+#: Enough to name a job. Its environment may be one that runs only on the nodes.
+_DRAFT = MappingProxyType(
+    {"checked": False, "among_others": True, "may_build": False, "is_new": True}
+)
 
 
 def run_all(args: argparse.Namespace, train: Train) -> int:
@@ -50,7 +55,7 @@ def run_all(args: argparse.Namespace, train: Train) -> int:
         base.config_name = base.config_name or DEFAULT_CONFIG
     # A swept component may be what declares another key.
     named = [f"{key}={values[0]}" for key, values in sweeps.items() if key in naming_keys()]
-    unswept = config_from(base, *named, among_others=bool(sweeps))
+    unswept = config_from(base, *named, **_DRAFT if sweeps else {"may_build": False})
     if sweeps and not unswept.connect and is_a_forks(config_file(base)):
         raise UserError(
             "That file is a fork's, and jobs in folders of their own would begin from nothing. "
@@ -118,9 +123,7 @@ def _jobs(
     """Each job's own overrides, by its name. A mistake in any is refused before one starts."""
     choices = ([f"{key}={value}" for value in values] for key, values in sweeps.items())
     every = filter(None, itertools.product(*choices))
-    grid = {picks: config_from(base, *picks, among_others=True) for picks in every}
-    require_read(*(config.unread for config in grid.values()))
-    _require_one_experiment_in_a_group(grid.values())
+    grid = {picks: config_from(base, *picks, **_DRAFT) for picks in every}
     savedirs = Counter(config.savedir for config in grid.values())
     plain_names = Counter(_for_hydra(",".join(picks)) for picks in grid)
     jobs = {}
@@ -130,12 +133,16 @@ def _jobs(
         if plain_names[_for_hydra(whole)] > 1 or len(os.fsencode(name)) > MOST_NAME_BYTES:
             start = name.encode(errors="replace")[:200].decode(errors="ignore")
             name = f"{start}-{zlib.crc32(os.fsencode(whole)):08x}"
-        jobs[_for_hydra(name)] = own = [*picks, *excuses(config)]
+        jobs[_for_hydra(name)] = own = [*picks]
         # Jobs that connect to a broker are peers of one run. Others would resume each other's.
         if not config.connect and (config.savedir == unswept or savedirs[config.savedir] > 1):
             own.append(literal("savedir", f"{config.savedir}/{name}"))
             own.append(literal("group", f"{config.group}-{name}"))
-    return jobs
+    # Only in its own folder does a job find the defaults that it began with.
+    configs = [config_from(base, *own, among_others=True, may_build=False) for own in jobs.values()]
+    require_read(*(config.unread for config in configs))
+    _require_one_experiment_in_a_group(configs)
+    return {name: [*jobs[name], *excuses(each)] for name, each in zip(jobs, configs, strict=True)}
 
 
 def _discreet(pick: str) -> str:

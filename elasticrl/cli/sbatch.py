@@ -164,8 +164,9 @@ def _submit(
     records = Records(savedir)
     if peers:
         check_folder(config)
-        terms, defaults = config.update_settings(also=["seed"]), config.env_defaults
-        records.claim({key: each for key, each in terms.items() if defaults.get(key, ...) != each})
+        # Without the stored run's defaults, which the first submission could not know.
+        typed = config_from(args, checked=False, among_others=True, may_build=False, is_new=True)
+        records.claim(typed.update_settings(also=["seed"]))
         file = config_file(args)
         record = record_code(records.folder, file, config.env.name.rpartition(":")[0])
         peers = peers._replace(variables={SUBMITTED_CODE: str(record)})

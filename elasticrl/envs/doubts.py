@@ -9,7 +9,6 @@ from gymnasium.spaces import Box, Dict
 from elasticrl.envs.adapters.wrappers import layers_of
 from elasticrl.envs.spaces.masks import MASK_KEY, has_mask
 from elasticrl.envs.spaces.observations import Leaf
-from elasticrl.errors import UserError
 
 #: A value is far outside its bounds at this many times their distance.
 FAR_OUTSIDE = 10
@@ -19,9 +18,9 @@ def doubts_about(env: Any, leaves: list[Leaf], observation: Any) -> Iterator[str
     """`env` has been reset once, and gave `observation`."""
     inner = (getattr(each, "observation_space", None) for each in layers_of(env))
     if not has_mask(observation) and any(isinstance(s, Dict) and has_mask(s.spaces) for s in inner):
-        raise UserError(
-            f"A wrapper hides the observation's '{MASK_KEY}', so illegal actions cannot be ruled "
-            "out. Remove the wrapper: model=auto reads a Dict as it is."
+        yield (
+            f"A wrapper hides the observation's '{MASK_KEY}' and may change the actions, so the "
+            "mask is not applied. If it should be, give the wrapper an action_masks() method."
         )
     for leaf in leaves:
         value = leaf.read(observation)

@@ -2,17 +2,18 @@
 
 import contextlib
 from collections.abc import Iterator
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from elasticrl.catalog import family_of, single_tasks, with_wrappers
+from elasticrl.catalog import adjusted, family_of, single_tasks, with_wrappers
 from elasticrl.config import Config
 from elasticrl.envs.adapters import protocols
 from elasticrl.envs.adapters.scoring import counting_own_reward
 from elasticrl.envs.adapters.task_list import TaskList
+from elasticrl.envs.family import Callables
 from elasticrl.envs.pool.builder import summary
 from elasticrl.errors import RunError, UserError
 from elasticrl.saved import Agent
@@ -25,7 +26,7 @@ def open_stage(agent: Agent) -> Iterator[Any]:
     stages = {label: partial(_stage, each) for label, each in single_tasks(config).items()}
     env = TaskList(stages, spaces, config.rotate_tasks) if stages else _stage(config)
     try:
-        yield reduce(lambda each, adjust: adjust(each), agent.task.adjustments, env)
+        yield adjusted(lambda: env, agent.task.adjustments)
     finally:
         protocols.close(env)
 
@@ -51,5 +52,6 @@ def draw(env: Any, name: str) -> np.ndarray:
 
 def _stage(config: Config) -> Any:
     family = family_of(config)
-    stage = partial(counting_own_reward, family.with_kwargs(**family.evaluation_kwargs).stage)
+    stage = family.with_kwargs(**family.evaluation_kwargs).stage
+    stage = partial(counting_own_reward, stage) if isinstance(family, Callables) else stage
     return with_wrappers(config, stage)()

@@ -85,7 +85,7 @@ class Plan:
             for key, written in _dotted(sweep.space).items()
         }
         self._check_keys()
-        base = self._possible_config()
+        base = self._base = self.config(self._possible_values(), may_build=True)
         self._base_values = self._read_base()
         steps = self.space.get("total_steps")
         self.most_steps: float = max(map(float, steps.extremes())) if steps else base.total_steps
@@ -95,15 +95,20 @@ class Plan:
         words = [*self.fixed, *as_overrides(values), *excuses(self.config(values))]
         return [*config_options(self._file), *words]
 
-    def config(self, values: dict[str, Any], *, checked: bool = True) -> Config:
+    def config(
+        self, values: dict[str, Any], *, checked: bool = True, may_build: bool = False
+    ) -> Config:
         """Raises UserError if the values do not go together."""
         file, words = self._file, [*self.fixed, *as_overrides(values)]
-        return load_settings(file.name, str(file.parent), words, checked=checked, among_others=True)
+        options = {"checked": checked, "may_build": may_build, "among_others": True, "is_new": True}
+        return load_settings(file.name, str(file.parent), words, None, **options)
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for scores to be comparable."""
+        defaults = self._base.env_defaults
         return {
             "base config": self._base_values,
+            "set of defaults": defaults if len(defaults) > 1 else None,
             **{f"settings.{key}": text for key, text in self._fixed_texts().items()},
             **{f"space.{key}": dataclasses.asdict(each) for key, each in self.space.items()},
             "metric": self.metric,
@@ -159,14 +164,16 @@ class Plan:
     def _corner(self, end: int) -> dict[str, Any]:
         return {key: each.extremes()[end] for key, each in self.space.items()}
 
-    def _possible_config(self) -> Config:
+    def _possible_values(self) -> dict[str, Any]:
         """The fixed settings may make sense only together with values from the space."""
         try:
-            return self.config(self.start)
+            self.config(self.start)
+            return self.start
         except UserError:
             for end in (0, -1):
                 with contextlib.suppress(UserError):
-                    return self.config(self._corner(end) | self.start)
+                    self.config(values := self._corner(end) | self.start)
+                    return values
             raise
 
 

@@ -18,6 +18,8 @@ from elasticrl.errors import UserError
 from elasticrl.sweep.plan import Plan
 
 JOURNAL = "study.journal"
+#: The recipe `nethack` as stored sweeps have it. That model is its environment's default.
+_NETHACK_WITH_ITS_MODEL = "{'model': 'CDGPT5', 'env': {'name': 'challenge'}}"
 STUDY_NAME = "sweep"
 #: Trials are compared at this many evenly spaced numbers of steps.
 RUNGS = 10
@@ -141,6 +143,8 @@ def _require_no_trials_in(folder: Path) -> None:
 def _require_same(study: optuna.Study, plan: Plan, folder: Path) -> None:
     now = plan.identity()
     then = study.user_attrs.get("identity", now)
+    if then.get("base config") == _NETHACK_WITH_ITS_MODEL:
+        then["base config"] = then["base config"].replace("'model': 'CDGPT5', ", "")
     if changed := [key for key in then | now if then.get(key) != now.get(key)]:
         raise UserError(
             f"The sweep in {folder} began with another {', '.join(changed)}, so its scores would "

@@ -25,12 +25,13 @@ from elasticrl.models.config import AUTO_VERSION
 from elasticrl.models.contract import Model
 from elasticrl.models.normalising import normalisers_of
 from elasticrl.models.runner import Runner
+from elasticrl.run.admission import differences
 from elasticrl.run.folder import read_checkpoint
 from elasticrl.run.format import Checkpoint, misfit
 from elasticrl.run.identity import Change, Identity, identity_of
 from elasticrl.saved import load_weights, without_sources
 from elasticrl.stats import Statistics
-from elasticrl.trained import in_trained_order, spaces_in_words
+from elasticrl.trained import in_trained_order, recorded_spaces, spaces_in_words
 from elasticrl.training.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -89,7 +90,9 @@ def assemble(config: Config, resumed: Checkpoint | None, device: torch.device) -
     if task.agents:
         _check_teams(config, task.agents, replica.algorithm)
     words = spaces_in_words(task, runner.model_keys)
-    if source:
+    if source and not resumed:
+        for change in differences(recorded_spaces(source) or words, words):
+            log.warning("The warm start is scaled to this environment's spaces: %s.", change)
         replica.books.wrapper_statistics = source["learner_state"].get("wrapper_statistics")
     replica.identity = Identity(seed=config.seed, spaces=words)
     if resumed:

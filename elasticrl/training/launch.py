@@ -13,13 +13,13 @@ from elasticrl.algorithms.optimizers.named import arithmetic_fingerprint
 from elasticrl.catalog import find_task
 from elasticrl.config import Config
 from elasticrl.config.stored import check_resume, lease_folder
-from elasticrl.defaults import in_words
-from elasticrl.errors import RunError, UserError, cause_of, unwritable_savedir
+from elasticrl.defaults import announcement
+from elasticrl.errors import UserError, cause_of, unwritable_savedir
 from elasticrl.evaluation.periodic import Evaluator
 from elasticrl.files import CHECKPOINT, as_path
 from elasticrl.hardware.gpus import choose_device, multiplying_in_tf32
 from elasticrl.models.auto import readings_in_words
-from elasticrl.privacy import masked, without_secrets
+from elasticrl.privacy import withholding, without_secrets
 from elasticrl.reporting.sink import Sink
 from elasticrl.reporting.sinks.outputs import open_sinks, require_trackers
 from elasticrl.reporting.sinks.run_directory import RunDirectory
@@ -89,10 +89,8 @@ def finish_evaluations(config: Config, stop: StopRequest, sinks: Sequence[Sink] 
 @contextmanager
 def _explaining_failures(private: Collection[str]) -> Iterator[None]:
     try:
-        yield
-    except RunError as error:
-        error.args = (masked(str(error), private),)
-        raise
+        with withholding(private):
+            yield
     except torch.OutOfMemoryError as error:
         raise UserError(
             "The GPU is out of memory. Set micro_batch_size below batch_size, lower "
@@ -218,7 +216,7 @@ def _make_peer(
         *(config.local_name, config.model, f"{replica.runner.model_size:,}", config.env.name),
         *(device, vtrace.implementation(device), config.savedir),
     )
-    if defaults := in_words(config):
+    if defaults := announcement(config):
         log.info("%s", defaults)
     if readings := readings_in_words(model):
         log.info("The model reads %s.", readings)

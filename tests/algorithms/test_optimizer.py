@@ -7,6 +7,7 @@ from torch import nn
 
 from elasticrl.algorithms.config import OptimizerConfig
 from elasticrl.algorithms.optimizers.clipped import ClippedAdam
+from elasticrl.algorithms.optimizers.hidden import hidden_weights
 from elasticrl.algorithms.optimizers.named import arithmetic_fingerprint, build_optimizer
 from elasticrl.config import Config, load_config
 from elasticrl.training.assembly import assemble
@@ -149,6 +150,14 @@ def test_muon_gets_only_hidden_layers(settings, hidden):
             saved["state"][number] = {"momentum_buffer": torch.ones_like(each)}
     optimizer.load_state_dict(saved)
     assert optimizer.step(0).isfinite()
+
+
+def test_the_end_of_a_tower_is_a_head():
+    def tower(outputs):
+        return nn.Sequential(nn.Linear(376, 64), nn.Tanh(), nn.Linear(64, outputs))
+
+    model = nn.ModuleDict({"actor": tower(17), "critic": tower(1)})
+    assert hidden_weights(model) == {model["actor"][0].weight, model["critic"][0].weight}
 
 
 class Piano(Toy):

@@ -43,6 +43,25 @@ class Tide(Toy):
         return 1.0, self.t == 9
 
 
+class Hands(Toy):
+    def __init__(self, right=("arm", "grip")):
+        left, right = ([(key, spaces.Discrete(2)) for key in k] for k in (("grip", "wrist"), right))
+        self.action_space = spaces.Dict(left=spaces.Dict(left), right=spaces.Dict(right))
+
+    def advance(self, action):
+        return 1.0, True
+
+
+class Wreck(Tide):
+    age = 0
+
+    def advance(self, action):
+        self.age += 1
+        if self.age == 150:
+            raise ValueError("aground")
+        return super().advance(action)
+
+
 def tides(num_envs):
     slots = gymnasium.vector.SyncVectorEnv([Tide] * num_envs)
     return gymnasium.wrappers.vector.NormalizeObservation(slots)
@@ -61,6 +80,21 @@ def test_an_action_whose_keys_have_moved_keeps_its_heads(solo):
     assert [each.agent.evaluate(1, greedy=True) for each in (resumed, warm)] == [[2], [2]]
     with pytest.raises(UserError, match=r"action space was \{steer: .* is \{brake: "):
         load_agent("shared", ["env.kwargs.order=[brake,gas]"])
+    other = tidied | {"env.kwargs.order": ["gas", "brake"], "group": "other"}
+    with pytest.raises(UserError, match="action space was"):
+        elasticrl.train("debug", warmstart_from_path="run", **other)
+
+
+def test_nested_keys_are_ordered_at_their_own_level(solo):
+    elasticrl.train("debug", env=Hands, total_steps=32, savedir="run")
+    for words in ([], ["env.kwargs.right=[grip,arm]"]):
+        assert list(load_agent("run", words).task.actions["right"]) == ["arm", "grip"]
+
+
+def test_a_failure_does_not_reset_the_saved_statistics(solo):
+    env = {"name": Wreck, "wrappers": ["NormalizeObservation"]}
+    run = elasticrl.train("debug", env=env, total_steps=640)
+    assert run.agent.task.create_env().obs_rms.count > 140
 
 
 def test_other_bounds_do_not_change_what_a_policy_does(solo):

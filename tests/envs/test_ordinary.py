@@ -190,6 +190,11 @@ def clipped_within(num_envs):
     return gymnasium.vector.SyncVectorEnv([make] * num_envs, autoreset_mode="SameStep")
 
 
+def clipped_apart(num_envs):
+    make = lambda: gymnasium.wrappers.ClipReward(Salary(), -1, 1)  # noqa: E731
+    return gymnasium.vector.AsyncVectorEnv([make] * num_envs)
+
+
 def locked(num_envs):
     return gymnasium.vector.SyncVectorEnv([Locks] * num_envs)
 
@@ -199,6 +204,7 @@ def locked(num_envs):
     [
         ({"env": {"name": clipped_above, "vectorized": True}}, 50),
         ({"env": {"name": clipped_within, "vectorized": True}}, 50),
+        ({"env": {"name": clipped_apart, "vectorized": True}}, 50),
         ({"env": {"name": locked, "vectorized": True}}, 0),
         ({"env": {"vectorized": False}, "tasks": [f"{__name__}:Locks"]}, 0),
     ],
@@ -286,6 +292,7 @@ class Echo(Toy):
         {"pay": 1e-30},
         {"pay": 1e20},
         {"first": 1.0, "pay": 1e-6},
+        {"first": 1.0, "pay": 0.02},
         {"first": 1.0, "pay": 1e20},
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from elasticrl.envs import EnvPool
+from elasticrl.envs.adapters.wrappers import Wrapper, wrapped
 from elasticrl.envs.factory import probe
 from elasticrl.errors import UserError
 from tests.puzzles import Relay
@@ -120,3 +121,22 @@ def test_the_advice_for_a_game_that_takes_turns_works(solo):
     # An illegal move would end a game before its fifth.
     rows = solo.train(*settings, f"env.wrappers=[{advised}]")
     assert rows[-1]["global/mean_episode_step"] >= 5
+
+
+class Halving:
+    def __init__(self, env):
+        self.env = env
+
+    def __getattr__(self, name):
+        return getattr(self.env, name)
+
+    def step(self, actions):
+        observations, rewards, *rest = self.env.step(actions)
+        return observations, {name: each / 2 for name, each in rewards.items()}, *rest
+
+
+def test_a_teams_score_is_the_games_own():
+    results = history(7, partial(wrapped, Relay, [Wrapper("halving", Halving, {})]))
+    assert results[6].reward[1] == 0.5
+    assert results[6].episode_return[1] == 6
+    assert results[6].final_info[0]["game/return"] == pytest.approx(11 / 3)

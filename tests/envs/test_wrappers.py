@@ -147,6 +147,29 @@ class Nested(gymnasium.ObservationWrapper):
 def test_the_newest_mask_counts_whatever_a_wrapper_makes_of_it(solo, wrapper):
     rows = solo.train(f"env.name={__name__}:Masked", f"env.wrappers=[{wrapper}]", "total_steps=64")
     assert rows[-1]["global/mean_episode_return"] == 1
+    assert load_agent(solo.checkpoint).evaluate(30) == [1] * 30
+
+
+def test_a_player_finds_a_nested_mask(solo):
+    solo.train(f"env.name={__name__}:Masked", f"env.wrappers=[{__name__}:Nested]", "total_steps=1")
+    env, play = Nested(Masked()), load_agent(solo.checkpoint).player()
+    assert all(env.step(play(env.reset()[0], 0.0, True))[1] == 1 for _ in range(30))
+
+
+class Noisy(gymnasium.Wrapper):
+    def __init__(self, env, sigma):
+        super().__init__(env)
+        self.mean, self.std, self.step_count = 0.0, sigma, 0
+
+    def step(self, action):
+        self.step_count += 1
+        return self.env.step(action)
+
+
+def test_a_wrappers_settings_are_not_taken_for_statistics(solo):
+    solo.train(f"env.wrappers=[{{name:{__name__}:Noisy,kwargs:{{sigma:0.1}}}}]", "total_steps=64")
+    louder = f"env.wrappers=[{{name:{__name__}:Noisy,kwargs:{{sigma:5}}}}]"
+    assert load_agent(solo.checkpoint, [louder]).task.create_env().std == 5
 
 
 def test_the_statistics_of_ones_own_wrapper_are_saved(solo):

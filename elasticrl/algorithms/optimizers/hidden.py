@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 #: A layer with fewer outputs is taken for a head.
 FEWEST_OUTPUTS = 16
-_HEAD = re.compile(r"(^|[._])(policy|baseline|values?|logits|heads?)(\.\d+)?$")
+_HEAD = re.compile(r"(^|[._])(policy|baseline|values?|logits|heads?)$")
 
 
 def hidden_weights(model: nn.Module) -> set[Tensor]:
@@ -18,15 +18,15 @@ def hidden_weights(model: nn.Module) -> set[Tensor]:
         for weight in module.parameters(recurse=False)
         if weight.ndim == 2
     ]
+    towers = (each for each in model.modules() if isinstance(each, nn.Sequential) and len(each))
+    ends = {tower[-1] for tower in towers}
     hidden: set[Tensor] = set()
     for place, (name, module, weight) in enumerate(layers):
         outputs, inputs = weight.shape
-        later = [(other, each.shape[1]) for other, _, each in layers[place + 1 :]]
-        if _HEAD.search(name):  # a tower of that name has hidden layers too
-            later = [pair for pair in later if pair[0].startswith(f"{name.rpartition('.')[0]}.")]
-            later *= name[-1].isdigit()
-        # Its outputs may be read side by side with others.
-        is_read = any(width == outputs or outputs < width != inputs for _, width in later)
-        if not isinstance(module, nn.Linear) or (is_read and outputs >= FEWEST_OUTPUTS):
+        widths = {each.shape[1] for _, _, each in layers[place + 1 :]}
+        # After an activation, its outputs may be read side by side with others.
+        is_joined = module not in ends and any(outputs < width != inputs for width in widths)
+        is_read = (outputs in widths or is_joined) and outputs >= FEWEST_OUTPUTS
+        if not isinstance(module, nn.Linear) or (is_read and not _HEAD.search(name)):
             hidden.add(weight)
     return hidden

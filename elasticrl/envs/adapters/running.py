@@ -12,12 +12,26 @@ from elasticrl.envs.adapters.task_list import TaskList
 Kept = Mapping[str, Any]
 _MEANS, _COUNTS = frozenset({"mean", "mu"}), frozenset({"count", "n"})
 _SPREADS = frozenset({"var", "variance", "std", "m2", "s", "sum", "squares"})
+_AS_BUILT = "_statistics_as_built"
 
 
 def read_statistics(env: Any) -> dict[str, Any]:
-    """A vector environment's last slot speaks for all."""
-    found = _numbers(env, "")
-    return {path: np.asarray(getattr(holder, name)).tolist() for path, _, holder, name in found}
+    """A vector environment's last slot speaks for all. What has never moved is a setting."""
+    found = {}
+    for path, wrapper, holder, name in _numbers(env, ""):
+        value = np.asarray(getattr(holder, name)).tolist()
+        if value != vars(wrapper).get(_AS_BUILT, {}).get(path.rpartition("/")[2]):
+            found[path] = value
+    return found
+
+
+def merged(kept: Kept, found: Kept) -> dict[str, Any]:
+    """An environment that has been replaced has counted less, and is passed over."""
+    counts = (path for path in kept.keys() & found.keys() if _words(path) & _COUNTS)
+    behind = {
+        path.rpartition(".")[0] for path in counts if np.any(np.less(found[path], kept[path]))
+    }
+    return {**kept, **{k: each for k, each in found.items() if k.rpartition(".")[0] not in behind}}
 
 
 def with_statistics(kept: Kept, frozen: bool, env: Any, prefix: str = "") -> Any:
@@ -26,9 +40,10 @@ def with_statistics(kept: Kept, frozen: bool, env: Any, prefix: str = "") -> Any
         for label, create in layer.factories.items() if isinstance(layer, TaskList) else ():
             layer.factories[label] = partial(_built, kept, frozen, create, f"{path}{label}/")
     for path, wrapper, holder, name in _numbers(env, prefix):
-        if path not in kept:
-            continue
-        own, saved = getattr(holder, name), np.asarray(kept[path])
+        own = getattr(holder, name)
+        as_built = vars(wrapper).setdefault(_AS_BUILT, {})
+        as_built.setdefault(path.rpartition("/")[2], np.asarray(own).tolist())
+        saved = np.asarray(kept.get(path))
         if saved.dtype.kind in "iuf" and np.shape(own) in ((), saved.shape):
             dtype = own.dtype if getattr(own, "ndim", 0) else None
             setattr(holder, name, np.array(saved, dtype) if saved.ndim else saved.item())
@@ -47,7 +62,7 @@ def _numbers(env: Any, prefix: str) -> Iterator[tuple[str, Any, Any, str]]:
         if "env" not in vars(wrapper):
             continue
         for attribute, holder in (("", wrapper), *vars(wrapper).items()):
-            words = {name: {*str(name).split("_")} for name in getattr(holder, "__dict__", ())}
+            words = {name: _words(name) for name in getattr(holder, "__dict__", ())}
             every = set().union(*words.values())
             if attribute == "env" or not (every & _MEANS and every & _COUNTS):
                 continue  # a fixed mean has no count beside it
@@ -55,6 +70,10 @@ def _numbers(env: Any, prefix: str) -> Iterator[tuple[str, Any, Any, str]]:
                 if isinstance(getattr(holder, name), int | float | np.number | np.ndarray):
                     label = f"{path}{type(wrapper).__name__}.{attribute}.{name}"
                     yield label, wrapper, holder, name
+
+
+def _words(path: str) -> set[str]:
+    return {*str(path).rpartition(".")[2].split("_")}
 
 
 def _layers(env: Any, path: str) -> Iterator[tuple[Any, str]]:

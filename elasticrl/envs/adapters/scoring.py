@@ -1,14 +1,23 @@
 """A score is the task's own reward, whatever wrappers make of the one that is learned from."""
 
+import contextlib
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import VectorEnv, VectorRewardWrapper, VectorWrapper
+from gymnasium.vector import (
+    AsyncVectorEnv,
+    SyncVectorEnv,
+    VectorEnv,
+    VectorRewardWrapper,
+    VectorWrapper,
+)
 from gymnasium.wrappers import NormalizeReward, vector
 
 from elasticrl.envs.adapters.protocols import Step, as_reward, method_of
+from elasticrl.envs.spaces.masks import telling_masks
 
 _SHAPING = (gymnasium.RewardWrapper, NormalizeReward, VectorRewardWrapper, vector.NormalizeReward)
 
@@ -55,9 +64,49 @@ class _Tally(VectorWrapper):
         return result
 
 
+def count_agents_rewards(game: Any) -> None:
+    """In place, since the wrappers of PettingZoo's games go by the class of what they wrap."""
+    totals: defaultdict[Any, float] = defaultdict(float)
+    step, reset = game.step, game.reset
+
+    def counted_step(actions: Any) -> Any:
+        result = step(actions)
+        for name in actions.keys() & result[1].keys():
+            totals[name] += as_reward(result[1][name])
+        return result
+
+    def fresh_reset(*arguments: Any, **options: Any) -> Any:
+        totals.clear()
+        return reset(*arguments, **options)
+
+    game.step, game.reset = counted_step, fresh_reset
+    game.take_own_return = lambda name: totals.pop(name, None)
+
+
 def counting_own_reward(create_env: Callable[..., Any], *size: int) -> Any:
     """A function's own wrappers are part of its task, but for those that only change rewards."""
-    return _counting(create_env(*size))
+    return _counting(_in_sight(create_env(*size)))
+
+
+def _in_sight(env: Any) -> Any:
+    """Slots in other processes are brought into this one, if they hide a score or a mask."""
+    outer, layer = None, env
+    while isinstance(layer, VectorWrapper):
+        outer, layer = layer, layer.env
+    if not isinstance(layer, AsyncVectorEnv):
+        return env
+    try:
+        sample = telling_masks(_counting(layer.env_fns[0]()))
+    except OSError:  # only one may exist
+        return env
+    with contextlib.closing(sample):
+        if not any(method_of(sample, name) for name in ("take_own_return", "action_masks")):
+            return env
+    layer.close()
+    slots = SyncVectorEnv(layer.env_fns, autoreset_mode=layer.autoreset_mode)
+    if outer:
+        outer.env = slots
+    return env if outer else slots
 
 
 def clipping_rewards(env: Any) -> Scored:

@@ -21,6 +21,8 @@ class Ending(NamedTuple):
     #: What a truncated agent saw last; None if it was terminated.
     final_observation: Any
     info: Any
+    #: Its episode's return, with no wrapper's shaping.
+    score: float
 
 
 class Turn(NamedTuple):
@@ -50,6 +52,7 @@ class Team:
         self.agents = len(self._places)
         self.observation_space = self._common(env.observation_space, "observations")
         self.action_space = supported(self._common(env.action_space, "action_space"))
+        self._own_return: Any = protocols.method_of(env, "take_own_return")
         self._wants_mask = wants_mask
         self._masks: InfoMasks | None = None
         self.first_observations = self.reset(seed)
@@ -85,8 +88,9 @@ class Team:
             if name not in going_on:
                 is_cut = truncated.get(name) and not terminated.get(name)
                 last = self._seen(observations, infos, name, is_last=True) if is_cut else None
-                endings[place] = Ending(last, infos.get(name))
-                self._finished.append(self._returns.pop(name))
+                total, own = self._returns.pop(name), self._own_return and self._own_return(name)
+                self._finished.append(total if own is None else own)
+                endings[place] = Ending(last, infos.get(name), self._finished[-1])
         return Turn(self._next_to_act(observations, infos, going_on), paid, endings, stray)
 
     def mean_return(self) -> float:

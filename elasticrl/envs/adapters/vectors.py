@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from elasticrl.envs.adapters.protocols import Step, method_of
 from elasticrl.envs.adapters.scoring import Scored
 from elasticrl.envs.spaces.actions import supported
-from elasticrl.envs.spaces.masks import has_mask, masks_by_info
+from elasticrl.envs.spaces.masks import has_mask, masks_by_info, telling_masks
 from elasticrl.envs.spaces.observations import select
 from elasticrl.errors import UserError
 from elasticrl.nest import map_leaves
@@ -27,7 +27,7 @@ class Vector:
                 f"With vectorized=True, create_env({size}) must return a Gymnasium vector "
                 f"environment of {size} slots, but it returned {env}."
             )
-        self.env = env
+        self.env = telling_masks(env)
         self.observation_space = env.single_observation_space
         self.action_space = supported(env.single_action_space)
         if isinstance(env.unwrapped, gymnasium.vector.VectorEnv):

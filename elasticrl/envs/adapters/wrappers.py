@@ -10,7 +10,8 @@ from gymnasium.envs.registration import load_env_creator
 
 from elasticrl import registry
 from elasticrl.envs.adapters import protocols
-from elasticrl.envs.adapters.scoring import OwnReward
+from elasticrl.envs.adapters.scoring import OwnReward, count_agents_rewards
+from elasticrl.envs.adapters.teams import is_team
 from elasticrl.envs.pool.builder import summary
 from elasticrl.errors import UserError, suggestion
 from elasticrl.privacy import without_secrets
@@ -40,6 +41,9 @@ def wrapped(create_env: Callable[[], Any], wrappers: Sequence[Wrapper]) -> Any:
     if isinstance(env, gymnasium.Env) and not protocols.method_of(env, "take_own_return"):
         env = OwnReward(env)
     for name, build, kwargs in wrappers:
+        is_parallel = is_team(env) and not hasattr(env, "agent_iter")
+        if is_parallel and not protocols.method_of(env, "take_own_return"):
+            count_agents_rewards(env)
         try:
             env = build(env, **kwargs | as_tuples(build, kwargs))
         except Exception as error:

@@ -72,7 +72,8 @@ class TeamDriver(Driver):
             self.report.warnings.append(_STRAY_REWARD.format(name))
         for place, reward in rewards.items():
             self._rewards[first + place] = reward
-        for place, (last, info) in endings.items():
+        for place, (last, info, score) in endings.items():
+            out.episode_return[first + place] = score - self._rewards[first + place]
             if last is not None:
                 self._write(out.final_observation, first + place, last)
                 out.truncated[first + place] = True

@@ -59,31 +59,42 @@ def in_words(space: Space) -> str:
 
 def as_recorded(space: Space, words: str, *, bounds: bool = True) -> Space | None:
     """With the order of keys and the `bounds` that `words` tell. None if it differs in more."""
-    recorded = iter(_BOUNDS.findall(words))
-
-    def rebuilt(part: Space) -> Space:
-        if isinstance(part, Dict):
-            keys = sorted(part, key=lambda key: f" {words.replace('{', ' ')}".find(f" {key}: "))
-            return Dict([(key, rebuilt(part[key])) for key in keys])
-        if isinstance(part, Tuple):
-            return Tuple(map(rebuilt, part.spaces))
-        if not (isinstance(part, Box) and bounds):
-            return part
-        if (texts := next(recorded, ())) == (_numbers(part.low), _numbers(part.high)):
-            return part
-        kind: Any = part.dtype
-        numbers = (np.array(text.strip("[]").split(","), float) for text in texts)
-        low, high = (np.resize(each, part.shape).astype(kind) for each in numbers)
-        return Box(low, high, dtype=kind)
-
-    def outline(text: str) -> str:
-        return re.sub(r"float\d+", "float", _BOUNDS.sub("Box(", text))
-
     try:
-        found = rebuilt(space)
-    except ValueError:  # its bounds were too many to spell out, or it was no Box
+        found = _rebuilt(space, words, bounds)
+    except (ValueError, KeyError):  # it is of another kind, or its bounds were not spelled out
         return None
-    return found if outline(in_words(found)) == outline(words) else None
+    then, now = (re.sub(r"float\d+", "float", _BOUNDS.sub("", w)) for w in (words, in_words(found)))
+    return found if then == now else None
+
+
+def _rebuilt(space: Space, words: str, bounds: bool) -> Space:
+    if in_words(space) == words:
+        return space
+    if isinstance(space, Dict):
+        own, parts = {str(key): key for key in space}, (e.partition(": ") for e in _entries(words))
+        pairs = [(own[key], _rebuilt(space[own[key]], text, bounds)) for key, _, text in parts]
+        return Dict(pairs) if len(pairs) == len(space) else space
+    if isinstance(space, Tuple):
+        return Tuple(_rebuilt(*pair, bounds) for pair in zip(space, _entries(words), strict=True))
+    if not (isinstance(space, Box) and bounds and (texts := _BOUNDS.match(words))):
+        return space
+    if texts.groups() == (_numbers(space.low), _numbers(space.high)):
+        return space
+    kind: Any = space.dtype
+    numbers = (np.array(text.strip("[]").split(","), float) for text in texts.groups())
+    low, high = (np.resize(each, space.shape).astype(kind) for each in numbers)
+    return Box(low, high, dtype=kind)
+
+
+def _entries(words: str) -> list[str]:
+    """Of the outermost Dict or Tuple."""
+    entries: list[str] = []
+    for piece in words[1:-1].split(", "):
+        if entries and sum(map(entries[-1].count, "([{")) > sum(map(entries[-1].count, ")]}")):
+            entries[-1] += f", {piece}"
+        else:
+            entries.append(piece)
+    return entries
 
 
 def _numbers(values: Any) -> str:

@@ -44,20 +44,31 @@ def telling_masks(env: Any) -> Any:
     """With an `action_masks()` for a mask that a wrapper hides, or that lies deep in a Dict."""
     outer: Any = None
     layer = env
-    while isinstance(layer, gymnasium.Env) and not isinstance(layer, _MaskTap):
-        if len(paths := _mask_paths(getattr(layer, "observation_space", None))) == 1:
-            if outer is None:
-                return env if len(paths[0]) == 1 else _MaskTap(env, paths[0])
-            outer.env = _MaskTap(layer, paths[0])
+    while hasattr(layer, "__dict__") and not isinstance(layer, _MaskTap):
+        if isinstance(slots := vars(layer).get("envs"), list):
+            slots[:] = map(telling_masks, slots)
+        path = mask_path(getattr(layer, "observation_space", None))
+        if outer is None and len(path) == 1:
             break
+        if path and isinstance(layer, gymnasium.Env):
+            if outer is None:
+                return _MaskTap(env, path)
+            outer.env = _MaskTap(layer, path)
+            break
+        if isinstance(layer, gymnasium.ActionWrapper) or vars(layer).get("_action_space"):
+            break  # a mask below it is about other actions
         outer, layer = layer, vars(layer).get("env")
     return env
 
 
-def _mask_paths(space: Any) -> list[tuple[str, ...]]:
-    if not isinstance(space, Dict) or MASK_KEY in space.spaces:
-        return [(MASK_KEY,)] if isinstance(space, Dict) else []
-    return [(key, *path) for key, part in space.items() for path in _mask_paths(part)]
+def mask_path(nest: Any) -> tuple[str, ...]:
+    """The keys that lead to the one mask in an observation or its space; else none."""
+    if not isinstance(nest, Mapping):
+        return ()
+    if (mask := nest.get(MASK_KEY)) is not None:
+        return () if isinstance(mask, HiddenMask) else (MASK_KEY,)
+    found = [(key, *path) for key, part in nest.items() if (path := mask_path(part))]
+    return found[0] if len(found) == 1 else ()
 
 
 class _MaskTap(gymnasium.ObservationWrapper):
