@@ -39,6 +39,8 @@ class Task(NamedTuple):
     specs: Mapping[str, Any] = MappingProxyType({})
     #: Whether a wrapper keeps running statistics, which then belong in checkpoints.
     has_statistics: bool = False
+    #: `actions` as the environment declares them: with no bounds, under `ClipAction`.
+    declared_actions: Any = None
     #: What `create_env` does to each new environment, to make it what a checkpoint knows.
     adjustments: tuple[Callable[[Any], Any], ...] = ()
 
@@ -69,8 +71,11 @@ def find_task(config: Config, *, quietly: bool = False) -> Task:
     specs = {name: gymnasium.registry[name] for name in found.ids if name in gymnasium.registry}
     if specs and isinstance(family, Callables):
         create_env = partial(registering, specs, create_env)
-    task = Task(create_env, vectorized, found.observation, found.action, found.leaves, found.agents)
-    return task._replace(specs=specs, has_statistics=found.has_statistics)
+    actions = found.action if found.clipped_to is None else found.clipped_to
+    task = Task(create_env, vectorized, found.observation, actions, found.leaves, found.agents)
+    return task._replace(
+        specs=specs, has_statistics=found.has_statistics, declared_actions=found.action
+    )
 
 
 def with_wrappers(config: Config, create_env: Callable[[], Any]) -> Callable[[], Any]:

@@ -96,18 +96,15 @@ _GIVING_WAY = MappingProxyType(
         "use_lstm": ("separate_baseline",),  # which would have no memory
     }
 )
-#: A file that sets one of these is a whole recipe. `--cfg` writes the last but one, and hihack's
-#: files have the last.
-_OF_A_RECIPE = frozenset(
-    [
-        "batch_size",
-        "lambda_",
-        "appo_clip_policy",
-        "appo_clip_baseline",
-        "auto_version",
-        "supervised_loss",
-    ]
+#: A file that sets all the keys of one of these is a whole recipe.
+_OF_A_RECIPE = (
+    ("batch_size", "virtual_batch_size"),
+    *((field.name,) for field in own_fields(ImpalaConfig)),
+    ("auto_version",),  # as `--cfg` writes
+    ("supervised_loss",),  # as hihack's have
 )
+#: So that even a short run's last row tells how it ended.
+FEWEST_ROWS = 10
 #: These must fit the number of environments, which is unknown until one has been built.
 _SIZES = frozenset(["batch_size", "num_actor_cpus", "swarm_states", "tasks"])
 
@@ -129,7 +126,7 @@ def load_settings(
     """
     written = written_in(name, folder)
     load = functools.partial(configured, overrides=overrides, changes=changes or {})
-    if _OF_A_RECIPE & written.values.keys():
+    if any(written.values.keys() >= {*keys} for keys in _OF_A_RECIPE):
         return load(written, **options)
 
     def draft(defaults: Mapping[str, Any]) -> Config:
@@ -220,6 +217,9 @@ def _giving_way(config: Config, defaults: dict[str, Any]) -> dict[str, Any]:
         gone.add("anneal_learning_rate")
     if "batch_size" in given and "virtual_batch_size" in defaults:
         defaults = defaults | {"virtual_batch_size": config.batch_size}
+    if steps := defaults.get("total_steps"):
+        steps = config.total_steps if "total_steps" in given else steps
+        defaults = {"log_interval_steps": max(1, steps // FEWEST_ROWS)} | defaults
     return {key: value for key, value in defaults.items() if key not in gone}
 
 

@@ -32,10 +32,14 @@ def recorded_spaces(checkpoint: Checkpoint) -> Mapping[str, str]:
 def in_trained_order(task: Task, checkpoint: Checkpoint) -> Task:
     """With the parts of a Dict action in the order of the model's outputs."""
     words = recorded_spaces(checkpoint).get(ACTIONS)
-    actions = as_recorded(task.actions, words, bounds=False) if words else None
-    if words and actions is None and isinstance(task.actions, spaces.Dict):
+    if words is None or words == in_words(
+        task.declared_actions
+    ):  # it never saw under a `ClipAction`
+        return task._replace(actions=task.declared_actions)
+    actions = as_recorded(task.actions, words, bounds=False)
+    if actions is None and isinstance(task.actions, spaces.Dict):
         raise _misfit(checkpoint, ACTIONS, words, task.actions)
-    if not words or actions is None or in_words(actions) == in_words(task.actions):
+    if actions is None or in_words(actions) == in_words(task.actions):
         return task
     if task.vectorized or task.agents or MASK_KEY in task.observations.spaces:
         raise UserError(

@@ -41,7 +41,7 @@ def settings_for(env, *words):
 def test_the_family_or_the_spaces_choose(env, kind):
     config = settings_for(env)
     assert (config.env_defaults["for"], config.algorithm) == (kind, "ppo")
-    assert config.total_steps <= 1e7
+    assert config.log_interval_steps * 10 == config.total_steps <= 1e7
 
 
 @pytest.mark.parametrize("words", [[], ["env.name=score"]])
@@ -67,6 +67,9 @@ def test_a_short_file_takes_the_defaults_and_a_recipe_does_not(tmp_path):
     assert load_settings(str(short)).update_settings() == (
         settings_for("Pendulum-v1", "ppo_clip=0.3").update_settings()
     )
+    short.write_text("env: {name: Pendulum-v1}\nbatch_size: 64\n")
+    with pytest.raises(UserError, match="ppo_minibatch_steps=64 in its place"):
+        load_settings(str(short))
     for recipe in shipped_configs().glob("*.yaml"):
         assert load_settings(recipe.stem).update_settings() == (
             load_config(recipe.stem).update_settings()
@@ -107,6 +110,14 @@ def test_ones_own_components_keep_their_settings_and_their_secrets():
     assert "hunter22" not in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("gamma", "discounting"), ("n_steps", "unroll_length")]
+)
+def test_another_trainers_key_is_answered_with_ours(theirs, ours):
+    with pytest.raises(UserError, match=f"Did you mean '{ours}'"):
+        settings_for("CartPole-v1", f"{theirs}=1")
+
+
 def test_batch_size_is_refused_where_steps_count_instead():
     with pytest.raises(UserError, match="batch_size, which is for ppo_minibatch_steps=null"):
         load_settings("ppo_mujoco", None, ["batch_size=256"])
@@ -141,7 +152,7 @@ def rewritten(savedir, change):
 
 def test_a_run_from_before_there_were_any_resumes_with_hihacks(solo):
     sizes = {"batch_size": 4, "virtual_batch_size": 4, "actor_batch_size": 4, "num_actor_cpus": 0}
-    Path("old.yaml").write_text("batch_size: 128")
+    Path("old.yaml").write_text("batch_size: 128\nvirtual_batch_size: 128")
     elasticrl.train("old.yaml", env="CartPole-v1", total_steps=128, savedir="run", **sizes)
     rewritten("run", lambda flags: flags.pop("env_defaults"))
     run = elasticrl.train(env="CartPole-v1", total_steps=256, savedir="run", **sizes)

@@ -164,6 +164,6 @@ class PpoConfig(ActorCriticConfig):
         if not self.ppo_minibatch_steps and (unrolls := self.rollout_unrolls()) % self.batch_size:
             raise UserError(
                 f"PPO cuts a rollout's {unrolls} unrolls into minibatches of batch_size unrolls, "
-                f"so {self.batch_size} does not fit. Use a divisor, or count in steps with "
-                "ppo_minibatch_steps."
+                f"so {self.batch_size} does not fit. Use a divisor; or, if you meant steps, write "
+                f"ppo_minibatch_steps={self.batch_size} in its place."
             )

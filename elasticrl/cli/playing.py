@@ -82,9 +82,11 @@ def record(agent: "Agent", args: argparse.Namespace, path: Path) -> "Film":
 def score_in_words(summary: dict[str, Any], agent: "Agent") -> str:
     from elasticrl.sharing.card import describe_games, episodes_in_words
 
-    spread = "" if summary["stderr"] is None else f" ± {summary['stderr']:.2f}"
+    style = ".2e" if 0 < max(map(abs, summary["returns"])) < 0.05 else ".2f"
+    mean, median = (format(summary[f"{key}_return"], style) for key in ("mean", "median"))
+    spread = "" if summary["stderr"] is None else f" ± {summary['stderr']:{style}}"
     words = (
-        f"Mean return {summary['mean_return']:.2f}{spread}, median {summary['median_return']:.2f}, "
+        f"Mean return {mean}{spread}, median {median}, "
         f"over {episodes_in_words(agent.config, summary['episodes'])}."
     )
     return "\n".join([words, *describe_games(agent.config, summary)])

@@ -68,8 +68,27 @@ def alternatives(kind: Any) -> tuple[Any, ...]:
     return get_args(kind) if get_origin(kind) in (typing.Union, UnionType) else (kind,)
 
 
+#: What Stable-Baselines3 and CleanRL call some of ours, where the spelling would mislead.
+_ELSEWHERE = MappingProxyType(
+    {
+        theirs: ours
+        for ours, names in (
+            ("discounting", "gamma"),
+            ("ppo_clip", "clip_range clip_coef"),
+            ("baseline_cost", "vf_coef"),
+            ("grad_norm_clipping", "max_grad_norm"),
+            ("actor_batch_size", "n_envs num_envs"),
+            ("unroll_length", "n_steps num_steps"),
+            ("adam_learning_rate", "lr"),
+            ("model", "policy"),
+        )
+        for theirs in names.split()
+    }
+)
+
+
 def unknown_key(key: str, valid: Iterable[str]) -> UserError:
-    return UserError(f"Unknown key '{key}'.{suggestion(key, valid)}")
+    return UserError(f"Unknown key '{key}'.{suggestion(_ELSEWHERE.get(key, key), valid)}")
 
 
 def settled(values: dict[str, Any], schema: type, signatures: Signatures = lambda _: {}) -> dict:

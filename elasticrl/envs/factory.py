@@ -71,6 +71,7 @@ def probe(
         for warning in () if quietly else doubts:
             log.warning("%s", warning)
         specs = (vars(layer).get("spec") for layer in layers_of(env.env))
+        spaces = dataclasses.replace(spaces, clipped_to=_under_clipping(env.env))
         ids = tuple(each.id for each in specs if isinstance(each, EnvSpec))
         spaces = dataclasses.replace(spaces, ids=ids, has_statistics=bool(read_statistics(env.env)))
     finally:
@@ -78,6 +79,16 @@ def probe(
     if spaces.action is None:
         raise UserError("The environment has no action_space. Declare one, so a model can fit it.")
     return spaces
+
+
+def _under_clipping(env: Any) -> gymnasium.Space | None:
+    """`ClipAction` declares no bounds, and a policy needs them for its scale."""
+    for layer in layers_of(env):
+        if isinstance(layer, gymnasium.wrappers.ClipAction):
+            return layer.env.action_space
+        if isinstance(layer, gymnasium.ActionWrapper) or vars(layer).get("_action_space"):
+            break
+    return None
 
 
 def find_spec(name: str, module: str = "") -> EnvSpec:

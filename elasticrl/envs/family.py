@@ -119,6 +119,14 @@ class Callables(GymnasiumIds):
 def _call(name: str, creator: Any, kwargs: dict, limit: int | None, num_envs: int = 0) -> Any:
     size = {"num_envs": num_envs} if num_envs else {}
     env = build_with_kwargs(name, partial(creator, **size, **kwargs), creator, kwargs)
+    if inspect.isfunction(env):  # as CleanRL's `make_env` gives
+        env = env()
+    if isinstance(env, gymnasium.vector.VectorEnv) and not num_envs:
+        env.close()
+        raise UserError(
+            f"{name} gave a vector environment. Give a single one; or take num_envs, and set "
+            "env.vectorized=true."
+        )
     if not limit:
         return env
     return StepLimit(env, limit) if is_team(env) else gymnasium.wrappers.TimeLimit(env, limit)

@@ -10,7 +10,7 @@ import torch
 
 from elasticrl.config import Config
 from elasticrl.envs import EnvPool
-from elasticrl.envs.adapters.running import merged, read_statistics
+from elasticrl.envs.adapters.running import follow_statistics, merged, read_statistics
 from elasticrl.envs.adapters.swarming import Swarming
 from elasticrl.envs.spaces.actions import options_of, parts_of
 from elasticrl.errors import RunError, UserError
@@ -111,6 +111,7 @@ def _keep_statistics(pool: EnvPool, env_ids: range, replica: Replica) -> None:
     with suppress(RunError):  # if that is the end of the pool, its next step says so
         for found in pool.call(read_statistics, env_ids=env_ids):
             replica.books.wrapper_statistics = merged(replica.books.wrapper_statistics or {}, found)
+        pool.call(follow_statistics, replica.books.wrapper_statistics)
 
 
 def _seeds(config: Config, peer: Peer) -> list[int]:

@@ -9,7 +9,7 @@ import elasticrl
 from elasticrl.cli import main
 from elasticrl.errors import UserError
 from elasticrl.run.folder import read_checkpoint
-from elasticrl.saved import load_agent
+from elasticrl.saved import agent_of, load_agent
 from tests.toys import Toy
 
 
@@ -95,6 +95,15 @@ def test_a_failure_does_not_reset_the_saved_statistics(solo):
     env = {"name": Wreck, "wrappers": ["NormalizeObservation"]}
     run = elasticrl.train("debug", env=env, total_steps=640)
     assert run.agent.task.create_env().obs_rms.count > 140
+
+
+def test_clipaction_hides_no_bounds_but_from_a_policy_that_never_saw_them(solo):
+    env = {"name": Lever, "wrappers": ["ClipAction"]}
+    run = elasticrl.train("debug", env=env, total_steps=32, savedir="run")
+    assert 14 < run.agent.evaluate(1, greedy=True)[0] < 16
+    saved = read_checkpoint("run")
+    del saved["learner_state"]["experiment"]["spaces"]["the action space"]
+    assert agent_of(saved, "run").evaluate(1, greedy=True) == [10]
 
 
 def test_other_bounds_do_not_change_what_a_policy_does(solo):

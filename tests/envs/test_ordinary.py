@@ -57,6 +57,11 @@ def test_an_evaluation_has_no_more_environments_than_the_run_had(solo):
     assert elasticrl.train("debug", env=env, total_steps=16, **ALONE).agent.evaluate(3) == [15] * 3
 
 
+def test_a_vector_environment_is_not_taken_for_a_single_one(solo):
+    with pytest.raises(UserError, match="gave a vector environment"):
+        elasticrl.train("debug", env=lambda: locked(2))
+
+
 def test_slots_cannot_share_an_environment(solo):
     one = gymnasium.make("CartPole-v1")
     with pytest.raises(UserError, match="the same one twice"):
@@ -146,6 +151,7 @@ CLIP = {"name": "ClipReward", "kwargs": {"min_reward": -1, "max_reward": 1}}
         {"env": {"name": Salary, "wrappers": [CLIP]}},
         {"env": {"name": Salary, "wrappers": [Taxed]}},
         {"env": lambda: gymnasium.wrappers.ClipReward(Salary(), -1, 1)},
+        {"env": lambda: lambda: Taxed(gymnasium.wrappers.RecordEpisodeStatistics(Salary()))},
         {"env": {"wrappers": [CLIP]}, "tasks": [f"{__name__}:Salary"]},
     ],
 )

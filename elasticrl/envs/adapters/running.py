@@ -22,16 +22,22 @@ def read_statistics(env: Any) -> dict[str, Any]:
         value = np.asarray(getattr(holder, name)).tolist()
         if value != vars(wrapper).get(_AS_BUILT, {}).get(path.rpartition("/")[2]):
             found[path] = value
-    return found
+    moving = {_holder(path) for path in found if _words(path) & _MEANS}
+    return {path: value for path, value in found.items() if _holder(path) in moving}
 
 
 def merged(kept: Kept, found: Kept) -> dict[str, Any]:
     """An environment that has been replaced has counted less, and is passed over."""
     counts = (path for path in kept.keys() & found.keys() if _words(path) & _COUNTS)
-    behind = {
-        path.rpartition(".")[0] for path in counts if np.any(np.less(found[path], kept[path]))
-    }
-    return {**kept, **{k: each for k, each in found.items() if k.rpartition(".")[0] not in behind}}
+    behind = {_holder(path) for path in counts if np.any(np.less(found[path], kept[path]))}
+    return {**kept, **{path: each for path, each in found.items() if _holder(path) not in behind}}
+
+
+def follow_statistics(env: Any, kept: Kept) -> None:
+    """So that all environments show a state alike. Another's wrapper may keep an episode's own."""
+    for path, wrapper, holder, name in _numbers(env, ""):
+        if _is_gymnasiums(wrapper):
+            _put(holder, name, kept.get(path))
 
 
 def with_statistics(kept: Kept, frozen: bool, env: Any, prefix: str = "") -> Any:
@@ -40,15 +46,10 @@ def with_statistics(kept: Kept, frozen: bool, env: Any, prefix: str = "") -> Any
         for label, create in layer.factories.items() if isinstance(layer, TaskList) else ():
             layer.factories[label] = partial(_built, kept, frozen, create, f"{path}{label}/")
     for path, wrapper, holder, name in _numbers(env, prefix):
-        own = getattr(holder, name)
         as_built = vars(wrapper).setdefault(_AS_BUILT, {})
-        as_built.setdefault(path.rpartition("/")[2], np.asarray(own).tolist())
-        saved = np.asarray(kept.get(path))
-        if saved.dtype.kind in "iuf" and np.shape(own) in ((), saved.shape):
-            dtype = own.dtype if getattr(own, "ndim", 0) else None
-            setattr(holder, name, np.array(saved, dtype) if saved.ndim else saved.item())
-            if frozen and hasattr(type(wrapper), "update_running_mean"):
-                wrapper.update_running_mean = False
+        as_built.setdefault(path.rpartition("/")[2], np.asarray(getattr(holder, name)).tolist())
+        if _put(holder, name, kept.get(path)) and frozen and _is_gymnasiums(wrapper):
+            wrapper.update_running_mean = False
     return env
 
 
@@ -70,6 +71,22 @@ def _numbers(env: Any, prefix: str) -> Iterator[tuple[str, Any, Any, str]]:
                 if isinstance(getattr(holder, name), int | float | np.number | np.ndarray):
                     label = f"{path}{type(wrapper).__name__}.{attribute}.{name}"
                     yield label, wrapper, holder, name
+
+
+def _put(holder: Any, name: str, value: Any) -> bool:
+    own, saved = getattr(holder, name), np.asarray(value)
+    if fits := saved.dtype.kind in "iuf" and np.shape(own) in ((), saved.shape):
+        dtype = own.dtype if getattr(own, "ndim", 0) else None
+        setattr(holder, name, np.array(saved, dtype) if saved.ndim else saved.item())
+    return fits
+
+
+def _is_gymnasiums(wrapper: Any) -> bool:
+    return hasattr(type(wrapper), "update_running_mean")
+
+
+def _holder(path: str) -> str:
+    return path.rpartition(".")[0]
 
 
 def _words(path: str) -> set[str]:

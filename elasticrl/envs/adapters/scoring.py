@@ -14,12 +14,16 @@ from gymnasium.vector import (
     VectorRewardWrapper,
     VectorWrapper,
 )
-from gymnasium.wrappers import NormalizeReward, vector
+from gymnasium.wrappers import NormalizeReward, RecordEpisodeStatistics, vector
 
 from elasticrl.envs.adapters.protocols import Step, as_reward, method_of
 from elasticrl.envs.spaces.masks import telling_masks
 
-_SHAPING = (gymnasium.RewardWrapper, NormalizeReward, VectorRewardWrapper, vector.NormalizeReward)
+#: With `RecordEpisodeStatistics`, its user has said where the score is taken.
+_SHAPING = (
+    *(gymnasium.RewardWrapper, NormalizeReward, RecordEpisodeStatistics),
+    *(VectorRewardWrapper, vector.NormalizeReward),
+)
 
 
 class OwnReward(gymnasium.Wrapper):

@@ -31,6 +31,8 @@ class Spaces:
     ids: tuple[str, ...] = ()
     #: Whether a wrapper keeps running statistics, if `probe` has looked.
     has_statistics: bool = False
+    #: The bounds that a `ClipAction` hides, if `probe` has looked.
+    clipped_to: Space | None = None
 
     @cached_property
     def observation(self) -> Dict:
