@@ -11,8 +11,6 @@ from elasticrl.algorithms.contract import Algorithm, Batch, Loss
 
 
 class EpsilonGreedy(elasticrl.Distribution):
-    epsilon = 0.01
-
     def mode(self, values):
         return values.argmax(-1)
 
@@ -30,6 +28,7 @@ class QNetwork(elasticrl.Model):
         self.online = nn.Sequential(*hidden, nn.Linear(width, actions.n))
         self.target = copy.deepcopy(self.online).requires_grad_(False)  # saved and shared too
         self.distribution = EpsilonGreedy()
+        self.distribution.epsilon = 0.01
 
     def forward(self, inputs, state):
         values = self.online(inputs["state"])
@@ -41,7 +40,7 @@ class Dqn(Algorithm):
 
     @dataclass
     class Settings:
-        nstep: int = 16
+        nstep: int = 32
 
     def __init__(self, parts, config):
         self.runner, self.model, self.config = parts.runner, parts.runner.model, config
@@ -73,7 +72,7 @@ class Dqn(Algorithm):
 
     def apply(self, trained_steps, committed):
         left = max(0, 1 - trained_steps / self.config.total_steps)
-        self.model.distribution.epsilon = max(0.05, 6 * left - 5)
+        self.model.distribution.epsilon = max(0.1, 4 * left - 3)
         self.optimizer.param_groups[0]["lr"] = left * self.config.adam_learning_rate
         for name, weight in self.model.online.named_parameters():
             self.model.target.get_parameter(name).lerp_(weight.detach(), 0.05)

@@ -10,4 +10,5 @@ actor_batch_size: 8
 batch_size: 64
 virtual_batch_size: 64
 discounting: 0.995
-adam_learning_rate: 1e-3
+reward_scale: 0.1
+adam_learning_rate: 2e-3

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -85,10 +86,16 @@ class Plan:
             for key, written in _dotted(sweep.space).items()
         }
         self._check_keys()
-        base = self._base = self.config(self._possible_values(), may_build=True)
+        self._possible = self._possible_values()
+        self._base = self.config(self._possible)
         self._base_values = self._read_base()
-        steps = self.space.get("total_steps")
-        self.most_steps: float = max(map(float, steps.extremes())) if steps else base.total_steps
+
+    @functools.cached_property
+    def most_steps(self) -> float:
+        if steps := self.space.get("total_steps"):
+            return max(map(float, steps.extremes()))
+        is_given = "total_steps" in self._base.typed_keys
+        return self.config(self._possible, may_build=not is_given).total_steps
 
     def arguments(self, values: dict[str, Any]) -> list[str]:
         """What follows `elasticrl train` to train with these values."""

@@ -133,6 +133,7 @@ def test_a_pass_ends_with_the_groups_updates_or_at_the_target_kl(kl, updates):
 )
 def test_minibatches_and_rollouts_are_counted_in_steps(settings, shape, count):
     alone = ("actor_batch_size=1", "num_actor_batches=1", "ppo_minibatch_steps=64", "ppo_epochs=1")
+    alone += ("~batch_size",)  # which `acting` gives
     with acting(*PPO, "env.name=tests.toys:Counter-v0", *alone, *settings) as (actor, replica):
         collect(actor, algorithm := replica.algorithm)
         batches = []

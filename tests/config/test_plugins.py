@@ -129,7 +129,7 @@ def test_a_warm_start_brings_the_models_own_settings(solo, tmp_path):
         ("scale=1", "Unknown key 'scale'"),
         ("addons=[rnd,rnd]", "twice"),
         ("addons=[rdn]", "Did you mean 'rnd'"),
-        (f"algorithm={HERE}:MyPpo batch_size=3", "PPO cuts its 4 unrolls"),
+        (f"algorithm={HERE}:MyPpo batch_size=3", "PPO cuts a rollout's 4 unrolls"),
         (f"algorithm={HERE}:MyDrq use_lstm=true", "Nothing in this run reads use_lstm"),
     ],
 )

@@ -65,11 +65,11 @@ def test_a_directions_score_follows_it_to_its_own_actions(task, repaired):
     assert not before[..., intents >= Intent.ANY_KICK].any()
 
 
-def test_the_recipe_trains_and_logs_the_score_beside_the_return(solo):
+def test_the_recipe_trains_and_its_return_is_the_games_score(solo):
     brief = ("virtual_batch_size=4", "env.max_episode_steps=20", "total_steps=512")
     last = solo.train(*SMALL, *brief, config="nethack_small")[-1]
     assert last["global/dropped_non_finite_gradients"] == 0
-    assert last["global/env/score"] != last["global/mean_episode_return"] is not None
+    assert last["global/env/score"] == last["global/mean_episode_return"] is not None
 
 
 def test_eval_describes_the_games_and_films_one(tmp_path, capsys):
