@@ -83,7 +83,7 @@ ROWS_OF_TEAMS = 96
 #: Shared among an action's continuous entries, within these limits. Few entries need much noise to
 #: get past a first poor gait, and many drown in it.
 TOTAL_DEVIATION, LEAST_DEVIATION, MOST_DEVIATION = 2.5, 0.3, 0.85
-#: APPO and IMPALA learn from each step once, and so need more updates and larger ones.
+#: APPO and IMPALA learn from each step once, and so need small batches.
 ONE_PASS = MappingProxyType(
     {"unroll_length": 16, "batch_size": 8, "virtual_batch_size": 8, "appo_clip_policy": 0.2}
 )

@@ -7,7 +7,6 @@ from typing import Any
 from gymnasium.wrappers import TimeLimit
 
 from elasticrl.envs.adapters.wrappers import layers_of
-from elasticrl.envs.spaces.masks import telling_masks
 
 CUT = "cut_by_evaluation"
 
@@ -20,7 +19,7 @@ class Retiring:
     """
 
     def __init__(self, create_env: Callable[[], Any], limit: float) -> None:
-        self.env = telling_masks(create_env())
+        self.env = create_env()
         is_limited = any(isinstance(each, TimeLimit) for each in layers_of(self.env))
         self._limit, self._steps = math.inf if is_limited else limit, 0
         self.action_space = self.env.action_space
