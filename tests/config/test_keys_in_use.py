@@ -1,5 +1,6 @@
 """A run has the core's keys and its components'. Any other that the user gives is an error."""
 
+import logging
 import pickle
 from dataclasses import dataclass
 
@@ -108,7 +109,9 @@ def test_a_schedule_counts_as_its_key():
     assert load(schedule, "~ppo_clip").schedules == {}
 
 
-def test_in_a_grid_it_is_enough_that_one_job_reads_it(solo, capsys):
+def test_in_a_grid_it_is_enough_that_one_job_reads_it(solo, capsys, monkeypatch):
+    for name, value in {"handlers": [], "level": logging.root.level}.items():
+        monkeypatch.setattr(logging.root, name, value)  # Hydra's would outlast this test's streams
     grid = ["train", "-cn", "debug", "-m", "total_steps=1", "savedir=grid", "ppo_clip=0.5"]
     assert main([*grid, "seed=1,2"]) == 2
     assert "Nothing in this run reads ppo_clip" in capsys.readouterr().err

@@ -69,6 +69,7 @@ def test_readme(reader, lab):
     for peer in peers:
         peer.until_said("peers 2")
     assert all("The same command resumes" in peer.stop() for peer in peers)
+    assert "those for discrete actions" in reader.run("elasticrl train env", "total_steps=2000")
     reader.python(0, after="assert 150 < min(returns) <= max(returns) == 200")
 
 
